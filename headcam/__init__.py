@@ -1,0 +1,33 @@
+"""Turn headcam video into verified WebDataset shards, on a laptop or a cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0.dev0"
+
+if TYPE_CHECKING:
+    from headcam.pipelines.make_shards import make_shards as make_shards
+    from headcam.pipelines.verify_shards import verify_shards as verify_shards
+    from headcam.schemas.errors import HeadcamError as HeadcamError
+    from headcam.schemas.settings import FrameSettings as FrameSettings
+    from headcam.schemas.settings import Source as Source
+    from headcam.shards.shard_set import Sample as Sample
+    from headcam.shards.shard_set import ShardSet as ShardSet
+
+# Names load on first use, so that reading shards does not import a video decoder.
+_HOMES = {
+    "FrameSettings": "schemas.settings",
+    "HeadcamError": "schemas.errors",
+    "Sample": "shards.shard_set",
+    "ShardSet": "shards.shard_set",
+    "Source": "schemas.settings",
+    "make_shards": "pipelines.make_shards",
+    "verify_shards": "pipelines.verify_shards",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headcam' has no attribute {name!r}")
+    return getattr(import_module(f"headcam.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from headcam.cli.main import main
+
+main()

@@ -1,0 +1,71 @@
+"""Options that mean the same in every command, and the way results are printed."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.settings import EngineName
+
+WorkspaceOption = Annotated[
+    str, typer.Option("--workspace", "-w", metavar="DIR", help="The folder for all results.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+EngineOption = Annotated[
+    EngineName | None,
+    typer.Option(help="Where the work runs.", show_default="local; ray if RAY_ADDRESS is set"),
+]
+WorkersOption = Annotated[
+    int | None, typer.Option(help="Workers at once.", show_default="one for each core")
+]
+
+_MAX_LISTED = 10
+
+
+@contextmanager
+def clear_errors(as_json: bool) -> Iterator[None]:
+    """Turn an error into one line and an exit status."""
+    try:
+        yield
+    except (HeadcamError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError):
+            cause = f"{error.filename}: {error.strerror}" if error.filename else message
+            message = f"{cause}. Fix that and run the command again; finished work is kept."
+        typer.echo(f"Error: {printable(message)}", err=True)
+        if as_json:
+            typer.echo(json.dumps({"error": message}))
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+    except KeyboardInterrupt:
+        typer.echo("Stopped. Run the command again to go on from here.", err=True)
+        raise typer.Exit(130) from None
+
+
+def summary_fields(summary: Any) -> dict[str, Any]:
+    return asdict(summary) | {"problems": [problem._asdict() for problem in summary.problems]}
+
+
+def report(as_json: bool, fields: object, lines: Iterable[str]) -> None:
+    typer.echo(json.dumps(fields, indent=1) if as_json else "\n".join(map(printable, lines)))
+
+
+def listed(problems: Sequence[tuple[str, str]]) -> Iterator[str]:
+    yield from (f"  {file}: {problem}" for file, problem in problems[:_MAX_LISTED])
+    if len(problems) > _MAX_LISTED:
+        yield f"  … and {len(problems) - _MAX_LISTED} more"
+
+
+def printable(text: str) -> str:
+    """File names can hold line breaks and terminal escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def short(path: object) -> str:
+    """A path as it can be pasted into a shell here."""
+    return shlex.quote(str(path).removeprefix(os.getcwd() + os.sep))

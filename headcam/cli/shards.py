@@ -1,0 +1,163 @@
+"""`headcam shards`, `verify` and `demo`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import headcam
+from headcam.cli.common import (
+    EngineOption,
+    JsonOption,
+    WorkersOption,
+    WorkspaceOption,
+    clear_errors,
+    listed,
+    report,
+    short,
+    summary_fields,
+)
+from headcam.schemas.settings import Dataset, FrameSettings, Recipe, Source
+from headcam.storage.disk import format_bytes
+
+if TYPE_CHECKING:
+    from headcam.pipelines.make_shards import ShardsSummary
+    from headcam.pipelines.verify_shards import VerifySummary
+
+
+def shards(
+    videos: Annotated[str, Argument(help="A folder of recordings, a URL, or one video.")],
+    dataset: Annotated[Dataset, Option(help="How the files are named and described.")],
+    workspace: WorkspaceOption = "workspace",
+    child: Annotated[str | None, Option(help="SAYCam: S, A, Y or SAY.")] = None,
+    name: Annotated[
+        str | None, Option(help="The shard set's name.", show_default="the child, else the dataset")
+    ] = None,
+    hours: Annotated[float | None, Option(help="Take a seeded subset of this length.")] = None,
+    tables: Annotated[
+        list[str] | None,
+        Option(
+            "--orientation",
+            "--allocentric",
+            metavar="CSV",
+            help="A table with `video` and `right_side_up` or `allocentric`. Can be repeated.",
+        ),
+    ] = None,
+    metadata: Annotated[
+        str | None, Option(metavar="FILE", help="Kinetics' CSV or ego4d.json, if not found.")
+    ] = None,
+    fps: Annotated[float, Option(help="Frames to keep for each second.")] = FrameSettings.fps,
+    short_side: Annotated[int, Option(help="In pixels.")] = FrameSettings.short_side,
+    quality: Annotated[int, Option(help="JPEG quality, 1 to 100.")] = FrameSettings.quality,
+    recipe: Annotated[
+        Recipe, Option(help="The whole picture, or the 224-pixel crop of the 2020 paper.")
+    ] = FrameSettings.recipe,
+    seed: Annotated[int, Option(help="For the shuffle and for --hours.")] = 0,
+    out: Annotated[
+        str | None,
+        Option(metavar="DIR", help="A folder or URL for the set.", show_default="WORKSPACE/shards"),
+    ] = None,
+    engine: EngineOption = None,
+    workers: WorkersOption = None,
+    strict: Annotated[bool, Option("--strict", help="Fail if any file is bad.")] = False,
+    disk_check: Annotated[bool, Option(help="Stop first if the disk looks too small.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn videos into a shuffled WebDataset shard set. Only what is missing is done."""
+    with clear_errors(as_json):
+        source = Source(videos, dataset, child, hours, tables or (), metadata)
+        frames = FrameSettings(fps, short_side, quality, recipe)
+        summary = headcam.make_shards(
+            source,
+            workspace,
+            name=name,
+            frames=frames,
+            seed=seed,
+            out=out,
+            engine=engine,
+            workers=workers,
+            strict=strict,
+            check_disk=disk_check,
+        )
+    next_step = f"Next: headcam verify {short(summary.path)} --source {short(videos)}"
+    report(as_json, summary_fields(summary), [*_describe_shards(summary, workspace), next_step])
+
+
+def verify(
+    shard_dir: Annotated[str, Argument(help="A shard set, such as workspace/shards/S.")],
+    source: Annotated[
+        str | None, Option(metavar="VIDEOS", help="Also re-read frames from here, with decord.")
+    ] = None,
+    samples: Annotated[int, Option(help="How many frames --source re-reads.")] = 64,
+    engine: EngineOption = None,
+    workers: WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every byte of a shard set against its manifest, and the index against the tars."""
+    with clear_errors(as_json):
+        summary = headcam.verify_shards(
+            shard_dir, source, samples=samples, engine=engine, workers=workers
+        )
+    report(as_json, {"ok": summary.ok} | summary_fields(summary), _describe_verdict(summary))
+    raise typer.Exit(0 if summary.ok else 1)
+
+
+def demo(
+    folder: Annotated[Path, Argument(help="Where the recordings and results go.")] = Path("demo"),
+    as_json: JsonOption = False,
+) -> None:
+    """Render a few sample recordings with SAYCam names, shard them and verify the shards."""
+    videos, workspace = folder / "videos", folder / "workspace"
+    with clear_errors(as_json):
+        from headcam.pipelines.demo import make_sample_recordings
+
+        typer.echo(f"Rendering sample recordings in {short(videos)}", err=True)
+        make_sample_recordings(videos)
+        made = headcam.make_shards(Source(videos, "saycam", child="S"), workspace)
+        verdict = headcam.verify_shards(made.path)
+    python, program = (
+        short(Path(sys.executable).with_name(name)) for name in ("python", "headcam")
+    )
+    read = "import sys, headcam; print(headcam.ShardSet(sys.argv[1])[0])"
+    lines = [
+        *_describe_shards(made, str(workspace)),
+        *_describe_verdict(verdict),
+        "",
+        "Try next:",
+        f"  {python} -c '{read}' {short(made.path)}",
+        f"  {program} shards {short(videos)} --dataset saycam --child SAY -w {short(workspace)}",
+        "  make shards CHILD=S VIDEOS=/path/to/saycam",
+    ]
+    report(as_json, summary_fields(made) | {"verified": verdict.ok}, lines)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def _describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
+    hours = summary.hours
+    length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+    yield (
+        f"{'Made' if summary.rebuilt else 'Already up to date:'} {short(summary.path)}: "
+        f"{summary.frames:,} frames from {summary.videos:,} video(s), {length}, "
+        f"in {summary.shards:,} shard(s), {format_bytes(summary.size_bytes)}."
+    )
+    yield from summary.notes
+    if summary.problems:
+        table = short(Path(workspace, "problems.csv"))
+        yield f"{len(summary.problems):,} file(s) skipped or only partly read; see {table}:"
+        yield from listed(summary.problems)
+
+
+def _describe_verdict(summary: "VerifySummary") -> Iterator[str]:
+    if summary.ok:
+        counts = f"{summary.frames:,} frames in {summary.shards:,} shard(s)"
+        yield f"Verified {short(summary.path)}: {counts}."
+        if summary.compared_with_source:
+            yield f"decord finds the same pictures for {summary.compared_with_source} of them."
+    else:
+        yield f"{short(summary.path)} has {len(summary.problems):,} problem(s):"
+        yield from listed(summary.problems)
+        yield "Delete the set's bad files, and run `headcam shards` again."
+    yield from summary.notes

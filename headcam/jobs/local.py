@@ -1,0 +1,110 @@
+"""The default engine: worker processes on this machine.
+
+`multiprocessing` pools cannot tell which unit killed a worker, cannot kill a hung one, and run
+the caller's script again in each of them.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from headcam.jobs.engine import OnReply, Reply, thread_limits
+from headcam.jobs.stage import Needs
+from headcam.schemas.errors import HeadcamError
+
+
+class LocalWorker:
+    def __init__(self, environment: dict[str, str], on_reply: OnReply) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "headcam.jobs.local_worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            process_group=0,  # Ctrl-C goes to the driver alone, which then stops the workers
+        )
+        self.stopped = False
+        threading.Thread(target=self._listen, args=(on_reply,), daemon=True).start()
+
+    def _listen(self, on_reply: OnReply) -> None:
+        assert self._process.stdout
+        with self._process.stdout as replies, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                on_reply(self, pickle.load(replies))  # from our own child, over a private pipe
+        status = self._process.wait()
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        on_reply(self, Reply("crashed", f"the worker died ({how}{hint})"))
+
+    def send(self, work: Callable[[Any], Any] | None, unit: Any) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # the listener reports the death
+            self._process.stdin.write(pickle.dumps(pickle.dumps((work, unit))))
+            self._process.stdin.flush()
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self.stopped = True
+        self._process.kill()
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def wait(self) -> None:
+        with suppress(subprocess.TimeoutExpired):  # stuck in a dead mount, it cannot die yet
+            self._process.wait(timeout=1)
+
+
+class LocalEngine:
+    def __init__(self, workers: int | None = None) -> None:
+        self._limit = workers
+        self._workers: dict[LocalWorker, str] = {}
+
+    def capacity(self, needs: Needs) -> int:
+        count = self._limit or max(1, int(usable_cores() / needs.cpus))
+        if not needs.gpus:
+            return count
+        if len(visible_gpus()) < needs.gpus:
+            raise HeadcamError(
+                f"This stage needs {needs.gpus} GPU(s), and this machine shows "
+                f"{len(visible_gpus())}. Run it where there are enough."
+            )
+        return min(count, int(len(visible_gpus()) / needs.gpus))
+
+    def start_worker(self, needs: Needs, on_reply: OnReply) -> LocalWorker:
+        environment, gpus = thread_limits(needs), []
+        if needs.gpus:
+            held = [
+                g for w, gpus in self._workers.items() if not w.stopped for g in gpus.split(",")
+            ]
+            gpus = sorted(visible_gpus(), key=held.count)[: max(1, int(needs.gpus))]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        worker = LocalWorker(environment, on_reply)
+        self._workers[worker] = ",".join(gpus)
+        return worker
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.wait()
+
+
+def usable_cores() -> int:
+    """The cores of this process: a job or a container often has fewer than its machine."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
+
+
+def visible_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

@@ -1,0 +1,36 @@
+"""A worker process of the local engine: units come on standard input, replies go to its output."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from contextlib import suppress
+
+from headcam.jobs.engine import Host
+
+
+def _receive(requests: "queue.SimpleQueue[bytes]") -> None:
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    os._exit(0)  # the driver is gone, even if by SIGKILL: do not outlive it
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not end up among the replies
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(requests,), daemon=True).start()
+    host = Host()
+    while True:
+        reply = host.run(*pickle.loads(requests.get()))
+        try:
+            replies.write(pickle.dumps(reply))
+            replies.flush()
+        except BrokenPipeError:
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Run a stage's units to the end, whatever happens to single workers."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import get_args
+
+from headcam.jobs.engine import Engine, Reply
+from headcam.jobs.local import LocalEngine
+from headcam.jobs.pool import Pool, Task
+from headcam.jobs.progress import show_progress
+from headcam.jobs.stage import Failure, Needs, Result, Stage, Unit
+from headcam.jobs.tally import Tally, save_tally
+from headcam.schemas.errors import UsageError
+from headcam.schemas.settings import EngineName, require_choice, require_range
+
+ATTEMPTS = 3
+_SAVE_TALLY_EVERY_S = 1.0
+
+
+class Runner:
+    """Use it in a `with` block. The engine starts when there is first something to do."""
+
+    def __init__(
+        self,
+        engine: EngineName | None = None,
+        workers: int | None = None,
+        progress: bool = True,
+        tallies: Path | None = None,
+    ) -> None:
+        self._engine_name = engine or "local"
+        require_choice("engine", self._engine_name, get_args(EngineName))
+        if workers is not None:
+            require_range("--workers", workers, 1, 100_000)
+        self._workers, self._progress, self._tallies = workers, progress, tallies
+        self._patience = _patience()
+        self._engine: Engine | None = None
+        self._pool: Pool | None = None
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._engine:
+            self._engine.close()
+
+    def say(self, message: str) -> None:
+        if self._progress:
+            print(message, file=sys.stderr, flush=True)
+
+    def record(self, tally: Tally) -> None:
+        if self._tallies:
+            save_tally(self._tallies, tally)
+
+    @contextmanager
+    def run(
+        self, stage: Stage[Unit, Result], units: Iterable[Unit], remaining: float, done: float = 0
+    ) -> Iterator[Iterator[tuple[Unit, Result | Failure]]]:
+        """Gives each unit, or each part of one that was split, with its outcome, in any order.
+
+        `remaining` is the amount in `units`, which are drawn only as workers come free.
+        """
+        tally = Tally(stage.name, stage.measure, done, 0, remaining)
+        self.record(tally)
+        with ExitStack() as stack:
+            shows = self._progress and remaining
+            refresh = stack.enter_context(show_progress(tally)) if shows else lambda: None
+
+            def outcomes() -> Iterator[tuple[Unit, Result | Failure]]:
+                saved_at = time.monotonic()
+                for batch in self._schedule(stage, iter(units)):
+                    for unit, outcome in batch:
+                        tally.settle(stage.amount(unit), isinstance(outcome, Failure))
+                        yield unit, outcome
+                    refresh()
+                    if time.monotonic() - saved_at > _SAVE_TALLY_EVERY_S:
+                        self.record(tally)
+                        saved_at = time.monotonic()
+                self.record(tally)
+
+            try:
+                yield outcomes()
+            finally:
+                if self._pool and self._pool.is_busy:  # left early: its replies belong to nobody
+                    self._pool.stop()
+
+    def _schedule(
+        self, stage: Stage[Unit, Result], units: Iterator[Unit]
+    ) -> Iterator[list[tuple[Unit, Result | Failure]]]:
+        waiting = deque(self._task(stage, unit) for unit in islice(units, 1))
+        if not waiting:
+            return
+        pool = self._pool_for(stage.needs)
+        settled: list[tuple[Unit, Result | Failure]] = []
+        while True:
+            wanted = max(pool.room, 1) - len(waiting)
+            waiting.extend(self._task(stage, unit) for unit in islice(units, max(wanted, 0)))
+            while waiting and pool.has_idle_worker:
+                pool.assign(stage.work, waiting.popleft())
+            pool.grow(len(waiting))
+            yield settled  # only now, so that no worker waits while the caller looks at these
+            if not waiting and not pool.is_busy:
+                return
+            settled = []
+            for task, reply in pool.wait():
+                if retries := self._retries(stage, task, reply):
+                    waiting.extend(retries)
+                elif reply.kind == "done":
+                    settled.append((task.unit, reply.value))
+                else:
+                    settled.append((task.unit, Failure(reply.value, reply.kind == "crashed")))
+
+    def _task(self, stage: Stage[Unit, Result], unit: Unit) -> Task:
+        return Task(unit, stage.time_limit_s(unit) * self._patience)
+
+    def _retries(self, stage: Stage[Unit, Result], task: Task, reply: Reply) -> list[Task]:
+        if reply.kind == "fatal":
+            raise reply.value
+        if reply.kind == "done":
+            return []
+        if len(parts := stage.split(task.unit)) > 1:
+            return [self._task(stage, part) for part in parts]
+        if reply.kind == "crashed" and task.attempt < ATTEMPTS:
+            return [task._replace(attempt=task.attempt + 1)]
+        return []
+
+    def _pool_for(self, needs: Needs) -> Pool:
+        if not self._engine:
+            self._engine = LocalEngine(self._workers)
+        if self._pool and self._pool.needs != needs:
+            self._pool.stop()
+            self._pool = None
+        self._pool = self._pool or Pool(self._engine, needs)
+        return self._pool
+
+
+def _patience() -> float:
+    text = os.environ.get("HEADCAM_TIME_LIMIT_FACTOR") or "1"
+    try:
+        factor = float(text)
+    except ValueError:
+        raise UsageError(f"HEADCAM_TIME_LIMIT_FACTOR is {text!r}. Set a number.") from None
+    require_range("HEADCAM_TIME_LIMIT_FACTOR", factor, 0.001, 1000)
+    return factor

@@ -1,0 +1,166 @@
+"""The extract stage: decode the pieces that the frame store lacks."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
+
+from headcam.jobs.progress import HOURS_OF_VIDEO
+from headcam.jobs.runner import Runner
+from headcam.jobs.stage import Failure, Stage, UnitError
+from headcam.pipelines.probe_files import CHANGED, cannot_read
+from headcam.schemas import versions
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.settings import FrameSettings
+from headcam.schemas.videos import Problem, Span, Video
+from headcam.storage.folders import Folder
+from headcam.storage.frame_store import FrameStore, StoredPiece, UnitWriter
+from headcam.video.frames import SpanFrames
+from headcam.video.spans import SPAN_PIXELS
+
+_OPENING_PIXELS = SPAN_PIXELS // 128  # what opening a file costs, which caps a unit's clips
+_SLOWEST_PIXELS_PER_S = 2_000_000  # a hundredth of a usual core
+
+
+class Piece(NamedTuple):
+    name: str
+    video: Video
+    span: Span
+
+    @property
+    def duration_s(self) -> float:
+        return self.span.end_s - self.span.start_s
+
+    @property
+    def pixels(self) -> int:
+        probe = self.video.probe
+        return self.span.frames * probe.width * probe.height + _OPENING_PIXELS
+
+
+def plan_pieces(videos: Iterable[Video], settings: FrameSettings) -> list[Piece]:
+    pieces, chosen = [], astuple(settings)
+    for video in videos:
+        recording = video.recording
+        lean = Video(recording, replace(video.probe, spans=()))  # it travels with every piece
+        for span in video.probe.spans:
+            end_s = math.inf if span.end is None else span.end_s
+            redacted = [
+                r for r in recording.redacted if r.start_s <= end_s and r.end_s >= span.start_s
+            ]
+            inputs = (video.probe.content_id, span.start, span.end, recording.turned, redacted)
+            pieces.append(Piece(fingerprint(versions.FRAMES, inputs, chosen), lean, span))
+    return pieces
+
+
+@dataclass(frozen=True)
+class Extract:
+    videos: Folder
+    store: FrameStore
+    settings: FrameSettings
+
+    def __call__(self, unit: list[Piece]) -> list[StoredPiece]:
+        with self.store.new_unit([piece.name for piece in unit]) as writer:
+            for piece in unit:
+                try:
+                    self._decode(piece, writer)
+                except OSError as error:
+                    raise UnitError(cannot_read(error)) from error
+                finally:
+                    self._require_unchanged(piece.video)
+        return writer.pieces
+
+    def _decode(self, piece: Piece, writer: UnitWriter) -> None:
+        with self.videos.open(piece.video.recording.video) as file:
+            frames = SpanFrames(file, piece.video, piece.span, self.settings)
+            for frame in frames:
+                writer.add_frame(*frame)
+        writer.end_piece(piece.name, frames.damaged_s)
+
+    def _require_unchanged(self, video: Video) -> None:
+        """Frames are stored under the hash of the old bytes, so they must come from those."""
+        try:
+            stamp = self.videos.state(video.recording.video).stamp
+        except OSError as error:
+            raise UnitError(cannot_read(error)) from error
+        if stamp != video.probe.stamp:
+            raise UnitError(CHANGED)
+
+
+class Extracted(NamedTuple):
+    pieces: list[tuple[Video, StoredPiece]]
+    problems: list[Problem]
+    decoded_s: float
+
+
+def extract_frames(
+    pieces: list[Piece], stored: Mapping[str, StoredPiece], work: Extract, runner: Runner
+) -> Extracted:
+    stage: Stage[list[Piece], list[StoredPiece]] = Stage(
+        "extract",
+        work,
+        measure=HOURS_OF_VIDEO,
+        amount=_hours,
+        time_limit_s=lambda unit: 120 + _pixels(unit) / _SLOWEST_PIXELS_PER_S,
+        split=lambda unit: [[piece] for piece in unit],
+    )
+    have = dict(stored)
+    missing = [piece for piece in pieces if piece.name not in have]
+    failures: dict[str, Failure] = {}
+    to_do, decoded_s = _hours(missing), 0.0
+    with runner.run(stage, _units(missing), to_do, _hours(pieces) - to_do) as outcomes:
+        for unit, outcome in outcomes:
+            if not isinstance(outcome, Failure):
+                have |= {piece.piece: piece for piece in outcome}
+                decoded_s += _hours(unit) * 3600
+            elif not outcome.crashed or unit[0].video.recording.video not in failures:
+                failures[unit[0].video.recording.video] = outcome
+
+    kept: list[tuple[Video, StoredPiece]] = []
+    damaged_s: dict[str, list[float]] = {}
+    for piece in pieces:
+        name = piece.video.recording.video
+        # What was stored of a video that has since changed or vanished is stale.
+        if piece.name in have and (name not in failures or failures[name].crashed):
+            kept.append((piece.video, have[piece.name]))
+            damaged_s.setdefault(name, []).extend(have[piece.name].damaged_s)
+    problems = {name: _damage(times) for name, times in damaged_s.items() if times}
+    for name, (reason, crashed) in failures.items():
+        problems[name] = (
+            f"{reason} while decoding it; the next run tries again" if crashed else reason
+        )
+    return Extracted(kept, [Problem(*item) for item in problems.items()], decoded_s)
+
+
+def _damage(times_s: list[float]) -> str:
+    more = f" and {len(times_s) - 1} more place(s)" if len(times_s) > 1 else ""
+    return (
+        f"damaged at {min(times_s):.1f} s{more}: frames up to the next keyframe are left out, "
+        "the rest is kept; get the file again"
+    )
+
+
+def _hours(pieces: Iterable[Piece]) -> float:
+    return sum(piece.duration_s for piece in pieces) / 3600
+
+
+def _pixels(pieces: Iterable[Piece]) -> int:
+    return sum(piece.pixels for piece in pieces)
+
+
+def _units(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Long pieces go alone and short clips in groups, whatever the number of workers.
+
+    Exceptionally long pieces go first, so that no core is left alone with one at the end. The
+    others stay in file order, which disks and caches like.
+    """
+    target = min(max(_pixels(pieces) // 16, SPAN_PIXELS // 8), SPAN_PIXELS)
+    group: list[Piece] = []
+    filled = 0
+    for piece in sorted(pieces, key=lambda piece: -(piece.pixels // (4 * SPAN_PIXELS))):
+        if group and filled + piece.pixels > target:
+            yield group
+            group, filled = [], 0
+        group.append(piece)
+        filled += piece.pixels
+    if group:
+        yield group

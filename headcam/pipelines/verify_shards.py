@@ -1,0 +1,157 @@
+"""Check a shard set against its manifest and, if asked, against the videos."""
+
+import importlib.util
+import random
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, repeat
+
+import pyarrow as pa
+
+from headcam.jobs.runner import Runner
+from headcam.jobs.stage import Failure, Stage, UnitError
+from headcam.schemas.errors import HeadcamError, missing_extra
+from headcam.schemas.settings import EngineName, Location, require_range
+from headcam.shards.check import Finding, check_file, check_shard
+from headcam.shards.index import open_index
+from headcam.shards.manifest import INDEX, FileEntry, Manifest, read_manifest
+from headcam.shards.shard_set import ShardSet
+from headcam.storage.folders import Folder, LocalFolder, folder_at
+from headcam.video.second_opinion import Claim, NoOpinionError, disputed
+
+_ShardUnit = tuple[FileEntry, pa.Table | None]
+_SourceUnit = tuple[str, list[Claim]]
+
+
+@dataclass
+class VerifySummary:
+    path: str
+    shards: int
+    frames: int
+    compared_with_source: int = 0
+    problems: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify_shards(
+    shards: Location,
+    source: Location | None = None,
+    *,
+    samples: int = 64,
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> VerifySummary:
+    """Check every byte and index row. With `source`, decord also re-reads `samples` frames."""
+    require_range("--samples", samples, 1, 100_000)
+    if source is not None and not importlib.util.find_spec("decord"):
+        raise missing_extra("decord", "verify")
+    folder = folder_at(shards)
+    manifest = read_manifest(folder)
+    summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames)
+    with Runner(engine, workers, progress) as runner:
+        _check_files(folder, manifest, summary, runner)
+        if source is not None and summary.ok:
+            _check_source(ShardSet(shards), folder_at(source), samples, summary, runner)
+    summary.problems.sort()
+    return summary
+
+
+def _check_files(
+    folder: Folder, manifest: Manifest, summary: VerifySummary, runner: Runner
+) -> None:
+    listed = {shard.name for shard in manifest.shards}
+    for name in folder.entries():
+        if name.endswith(".tar") and name not in listed and not name.startswith("."):
+            summary.problems.append(Finding(name, "not in the manifest, yet a glob would read it"))
+    stage: Stage[_ShardUnit, Finding | None] = Stage(
+        "verify",
+        partial(_check_shard, folder),
+        measure="shards",
+        amount=lambda unit: 1,
+        time_limit_s=lambda unit: 120 + unit[0].size_bytes / 1e6,
+    )
+    parts = chain(_index_parts(folder, manifest, summary), repeat(None))
+    with runner.run(stage, zip(manifest.shards, parts, strict=False), len(listed)) as outcomes:
+        for (entry, _), outcome in outcomes:
+            if isinstance(outcome, Failure):
+                outcome = Finding(entry.name, f"could not be checked: {outcome.reason}")
+            if outcome:
+                summary.problems.append(outcome)
+
+
+def _index_parts(folder: Folder, manifest: Manifest, summary: VerifySummary) -> Iterator[pa.Table]:
+    if isinstance(finding := check_file(folder, manifest.index), Finding):
+        summary.problems.append(finding)
+        return
+    with open_index(folder) as index:
+        groups = range(index.num_row_groups)
+        if [index.metadata.row_group(n).num_rows for n in groups] != [
+            s.frames for s in manifest.shards
+        ]:
+            summary.problems.append(Finding(INDEX, "its rows do not match the shards' samples"))
+            return
+        yield from map(index.read_row_group, groups)
+
+
+def _check_shard(folder: Folder, unit: _ShardUnit) -> Finding | None:
+    entry, rows = unit
+    return check_shard(folder, entry, None if rows is None else rows.to_pylist())
+
+
+def _check_source(
+    frames: ShardSet, videos: Folder, samples: int, summary: VerifySummary, runner: Runner
+) -> None:
+    videos = videos.parent if videos.is_file() else videos
+    cropped = frames.manifest.settings["recipe"] == "2020"
+    claims: dict[str, list[Claim]] = {}
+    for row in random.Random(0).sample(range(len(frames)), min(samples, len(frames))):
+        jpg, meta = frames[row].jpg, frames[row].meta
+        claim = Claim(meta["time_s"], jpg, meta["turned"], cropped)
+        claims.setdefault(meta["video"], []).append(claim)
+    if not any((videos / video).is_file() for video in claims):
+        raise HeadcamError(
+            f"{videos} has none of the set's videos, such as {min(claims)}. "
+            "Give --source the folder that the set was made from."
+        )
+    stage: Stage[_SourceUnit, list[str]] = Stage(
+        "source",
+        partial(_compare, videos),
+        measure="frames",
+        amount=lambda unit: len(unit[1]),
+        time_limit_s=lambda unit: 120 + sum(10 + claim.time_s for claim in unit[1]),
+    )
+    with runner.run(stage, claims.items(), sum(map(len, claims.values()))) as outcomes:
+        for (video, its_claims), outcome in outcomes:
+            if isinstance(outcome, Failure):
+                summary.notes.append(f"No second opinion on {video}: {outcome.reason}.")
+            else:
+                summary.compared_with_source += len(its_claims)
+                summary.problems += [Finding(video, doubt) for doubt in outcome]
+    if not summary.compared_with_source:
+        summary.problems.append(Finding(str(videos), "decord could check none of the frames"))
+
+
+def _compare(videos: Folder, unit: _SourceUnit) -> list[str]:
+    video, claims = unit
+    if not (videos / video).is_file():
+        return [f"missing from {videos}"]
+    with ExitStack() as stack:
+        path = str(videos / video)
+        if not isinstance(videos, LocalFolder):  # decord reads only from disk
+            copy = stack.enter_context(tempfile.NamedTemporaryFile())
+            shutil.copyfileobj(stack.enter_context(videos.open(video)), copy)
+            copy.flush()
+            path = copy.name
+        try:
+            return disputed(path, claims)
+        except NoOpinionError as error:
+            raise UnitError(str(error)) from error

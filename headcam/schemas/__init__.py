@@ -1,0 +1,1 @@
+"""Records, settings, errors and format versions, shared by every other package."""

@@ -1,0 +1,98 @@
+"""What the user chooses. Each setting is checked once, here."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, get_args
+
+from headcam.schemas.errors import UsageError
+
+Dataset = Literal["saycam", "kinetics", "ego4d", "folder"]
+Recipe = Literal["full", "2020"]
+EngineName = Literal["local", "ray"]
+Location = str | os.PathLike[str]
+"""A path or an fsspec URL."""
+
+CHILDREN = "SAY"
+
+
+def require_choice(name: str, value: object, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(allowed)}.")
+
+
+def require_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise UsageError(f"{name} is {value}. It must be from {low} to {high}.")
+
+
+def require_seed(seed: int) -> None:
+    require_range("--seed", seed, 0, 2**63 - 1)
+
+
+def require_set_name(name: str) -> None:
+    # A tar header holds no more, and readers expand braces and globs in paths.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}", name):
+        raise UsageError(
+            f"--name {name!r} cannot name a shard set. "
+            "Use up to 64 letters, digits and _ . + -, starting with a letter or digit."
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which videos to take."""
+
+    videos: Location
+    """A folder, an fsspec URL or one video file."""
+    dataset: Dataset
+    child: str | None = None
+    """SAYCam only: S, A, Y, or several of them, as in SAY."""
+    hours: float | None = None
+    """Take a seeded subset of about this length."""
+    tables: Sequence[Location] = ()
+    """CSV files with a `video` column and `right_side_up`, `allocentric` or both."""
+    metadata: Location | None = None
+    """Kinetics' CSV or `ego4d.json`, where it is not in its usual place."""
+
+    def __post_init__(self) -> None:
+        require_choice("dataset", self.dataset, get_args(Dataset))
+        if self.hours is not None and not 0 < self.hours < math.inf:
+            raise UsageError(f"--hours is {self.hours}. It must be above 0.")
+        if self.metadata is not None and self.dataset not in ("kinetics", "ego4d"):
+            raise UsageError("--metadata goes with --dataset kinetics or ego4d.")
+        if self.child is not None:
+            if self.dataset != "saycam":
+                raise UsageError("--child goes with --dataset saycam.")
+            letters = self.child.upper()
+            if not letters or sorted(letters) != sorted(set(letters) & set(CHILDREN)):
+                raise UsageError(f"Unknown child {self.child!r}. Choose from: S, A, Y, SAY.")
+            object.__setattr__(self, "child", "".join(c for c in CHILDREN if c in letters))
+
+
+@dataclass(frozen=True)
+class FrameSettings:
+    """How frames are sampled and stored."""
+
+    fps: float = 5.0
+    short_side: int = 256
+    quality: int = 90
+    recipe: Recipe = "full"
+    """`full` keeps the whole picture; `2020` is the 224-pixel crop of Orhan et al. (2020)."""
+
+    def __post_init__(self) -> None:
+        require_range("--fps", self.fps, 0.001, 1000)
+        require_range("--short-side", self.short_side, 16, 8192)
+        require_range("--quality", self.quality, 1, 100)
+        require_choice("recipe", self.recipe, get_args(Recipe))
+        if self.recipe == "2020" and self.short_side != 256:
+            raise UsageError("--recipe 2020 crops from a short side of 256. Drop --short-side.")
+        object.__setattr__(self, "fps", float(self.fps))  # 5 and 5.0 must fingerprint alike
+
+    @property
+    def rate(self) -> Fraction:
+        """Samples a second, exactly: ties between frames must not hang on rounding."""
+        return Fraction(self.fps).limit_denominator(100_000)

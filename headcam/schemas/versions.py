@@ -1,0 +1,15 @@
+"""The version of each stored format. A change needs a migration and a line in the changelog."""
+
+from headcam.schemas.errors import HeadcamError
+
+CATALOG = 1
+FRAMES = 1
+SHARDS = 1
+
+
+def require_version(file: object, found: int, supported: int) -> None:
+    if found > supported:
+        raise HeadcamError(
+            f"{file} has format version {found}, and this headcam reads up to {supported}. "
+            "Upgrade headcam."
+        )

@@ -1,0 +1,105 @@
+"""What is known about a video: from its dataset (`Recording`) and from its bytes (`Probe`)."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+Clock = Literal["exact", "broken", "decode-order"]
+"""How far timestamps can be trusted.
+
+exact: every packet has its own display time. broken: times are missing, repeat or jump back.
+decode-order: the container stamps packets in storage order only, as AVI does with B-frames.
+"""
+
+
+class Interval(NamedTuple):
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Recording:
+    video: str
+    """The path below the folder of videos."""
+    dataset: str
+    identity: str
+    """The dataset's name for the recording; two downloads of it share this."""
+    subject: str | None = None
+    age_days: int | None = None
+    label: str | None = None
+    split: str | None = None
+    stereo: bool = False
+    turned: bool = False
+    """Stored upside down, so turned by 180 degrees."""
+    redacted: tuple[Interval, ...] = ()
+
+
+class Span(NamedTuple):
+    """A stretch from one keyframe to another that can be decoded on its own.
+
+    `start`, `end` and `before` are stream timestamps, None at the ends of the video.
+    """
+
+    start: int | None
+    end: int | None
+    before: int | None
+    """The frame shown last before `start`."""
+    start_s: float
+    end_s: float
+    frames: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    stamp: str
+    """Size and times of the file when it was read; empty if it could not be."""
+    content_id: str = ""
+    """A hash of every byte of the file."""
+    defect: str | None = None
+    stream_index: int = 0
+    codec: str = ""
+    width: int = 0
+    height: int = 0
+    pixel_aspect: float = 1.0
+    interlaced: bool = False
+    bottom_field_first: bool = False
+    transposed: bool = False
+    """With the two flips, which follow it: how a player orients the stored picture."""
+    flipped_x: bool = False
+    flipped_y: bool = False
+    time_base: str = "1"
+    clock: Clock = "exact"
+    origin: int = 0
+    """The timestamp of the first displayed frame."""
+    duration_s: float = 0.0
+    spans: tuple[Span, ...] = ()
+    """Empty if nothing can be decoded."""
+
+    @property
+    def tick_s(self) -> Fraction:
+        return Fraction(self.time_base)
+
+
+@dataclass(frozen=True)
+class Video:
+    """One row of the catalog."""
+
+    recording: Recording
+    probe: Probe
+
+    @property
+    def usable_s(self) -> float:
+        """The duration without redacted intervals."""
+        usable_s = end_s = self.probe.duration_s
+        reached_s = 0.0
+        for interval in sorted(self.recording.redacted):
+            start_s, stop_s = max(interval.start_s, reached_s), min(interval.end_s, end_s)
+            usable_s -= max(stop_s - start_s, 0.0)
+            reached_s = max(reached_s, stop_s)
+        return usable_s
+
+
+class Problem(NamedTuple):
+    video: str
+    problem: str

@@ -1,0 +1,1 @@
+"""Write, check and read shard sets."""

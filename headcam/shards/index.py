@@ -1,0 +1,39 @@
+"""`index.parquet`: one row for each sample in the order of the tars, one row group a shard."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.shards.manifest import INDEX, REBUILD
+from headcam.storage.folders import Folder
+from headcam.storage.tables import open_table, versioned_schema
+
+SCHEMA = versioned_schema(
+    versions.SHARDS,
+    key=pa.string(),
+    shard=pa.string(),
+    offset=pa.int64(),
+    size=pa.int32(),
+    video=pa.string(),
+    time_s=pa.float64(),
+    subject=pa.string(),
+    age_days=pa.int32(),
+    record_size=pa.int32(),
+    checksum=pa.uint64(),
+)
+
+
+@contextmanager
+def open_index(folder: Folder) -> Iterator[pq.ParquetFile]:
+    try:
+        with folder.open(INDEX) as file:
+            index = open_table(file, SCHEMA, folder / INDEX)
+            if absent := set(SCHEMA.names) - set(index.schema_arrow.names):
+                raise pa.ArrowInvalid(f"no column {', '.join(sorted(absent))}")
+            yield index
+    except (pa.ArrowException, OSError) as error:
+        raise HeadcamError(f"{folder / INDEX} is unreadable ({error}). {REBUILD}") from error

@@ -1,0 +1,61 @@
+"""`manifest.json`: what a shard set holds. A folder that has one holds a whole set."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.storage.folders import Folder
+
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+REBUILD = "Delete the file and run `headcam shards` again, or restore it from a copy."
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    name: str
+    frames: int
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    name: str
+    fingerprint: str
+    """Of all that decides the set's bytes."""
+    settings: dict[str, Any]
+    counts: dict[str, Any]
+    index: FileEntry
+    shards: list[FileEntry]
+
+    def to_json(self) -> bytes:
+        return (json.dumps(asdict(self), indent=1) + "\n").encode()
+
+
+def shard_name(set_name: str, number: int) -> str:
+    return f"{set_name}-{number:06d}.tar"
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    try:
+        fields = json.loads(folder.read(MANIFEST))
+        versions.require_version(folder / MANIFEST, fields["format_version"], versions.SHARDS)
+        files = [FileEntry(**entry) for entry in (fields.pop("index"), *fields.pop("shards"))]
+        manifest = Manifest(**fields, index=files[0], shards=files[1:])
+        names = [INDEX, *(shard_name(manifest.name, n) for n in range(len(manifest.shards)))]
+        if [file.name for file in files] != names or "/" in manifest.name:
+            raise ValueError("unexpected file names")
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise HeadcamError(
+            f"{folder} has no {MANIFEST}, so it is not a shard set, or is just being replaced. "
+            "Give a folder that `headcam shards` made, such as workspace/shards/S."
+        ) from error
+    except OSError as error:
+        raise HeadcamError(f"Cannot read {folder / MANIFEST}: {error}. Check access.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise HeadcamError(f"{folder / MANIFEST} is damaged ({error}). {REBUILD}") from error
+    return manifest

@@ -1,0 +1,126 @@
+"""A shard set is built out of sight, shard by shard, and then takes the old one's place."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.shards import index
+from headcam.shards.manifest import INDEX, MANIFEST, FileEntry, Manifest, shard_name
+from headcam.shards.tar import BLOCK, END_OF_ARCHIVE, encode_record
+from headcam.storage.atomic import UNFINISHED, writing
+from headcam.storage.folders import Folder, is_hidden
+
+
+@dataclass(frozen=True)
+class Staging:
+    parent: Folder
+    name: str
+    fingerprint: str
+
+    @property
+    def _root(self) -> Folder:
+        return self.parent / f".{self.name}.{self.fingerprint}{UNFINISHED}"
+
+    @property
+    def _set(self) -> Folder:
+        return self._root / "set"
+
+    @property
+    def _receipts(self) -> Folder:
+        """One for each finished shard, with its hash and its samples' places."""
+        return self._root / "receipts"
+
+    def finished_shards(self) -> set[int]:
+        sizes, finished = self._set.entries(), set()
+        for receipt in self._receipts.entries():
+            match = re.fullmatch(r"(\d+)-(\d+)\.json", receipt)
+            if match and sizes.get(shard_name(self.name, int(match[1]))) == int(match[2]):
+                finished.add(int(match[1]))
+        return finished
+
+    def write_shard(self, number: int, samples: Iterable[tuple[str, bytes, bytes]]) -> None:
+        """`samples` are key, JPEG and JSON."""
+        name, digest, offset, rows = shard_name(self.name, number), hashlib.sha256(), 0, []
+        with self._set.create(name) as file:
+            for key, jpg, meta in samples:
+                record = encode_record(key, jpg, meta)
+                file.write(record)
+                digest.update(record)
+                checksum = xxhash.xxh3_64_intdigest(record)
+                rows.append((key, offset + BLOCK, len(jpg), len(record), checksum))
+                offset += len(record)
+            file.write(END_OF_ARCHIVE)
+            digest.update(END_OF_ARCHIVE)
+        entry = FileEntry(name, len(rows), offset + len(END_OF_ARCHIVE), digest.hexdigest())
+        names = ("key", "offset", "size", "record_size", "checksum")
+        receipt = {"file": asdict(entry), **dict(zip(names, zip(*rows, strict=True), strict=True))}
+        with self._receipts.create(f"{number}-{entry.size_bytes}.json") as file:
+            file.write(json.dumps(receipt).encode())
+
+    def publish(
+        self, frames: Iterator[pa.Table], settings: dict[str, Any], counts: dict[str, Any]
+    ) -> Manifest:
+        """`frames` gives, shard by shard, the index columns that describe the frames."""
+        sizes, shards = self._set.entries(), []
+        with (
+            self._set.create(INDEX) as file,
+            pq.ParquetWriter(file, index.SCHEMA, compression="zstd") as writer,
+        ):
+            for number, described in enumerate(frames):
+                size = sizes[shard_name(self.name, number)]
+                columns = json.loads(self._receipts.read(f"{number}-{size}.json"))
+                shards.append(FileEntry(**columns.pop("file")))
+                columns["shard"] = pa.repeat(shards[-1].name, len(described))
+                columns |= dict(zip(described.column_names, described.columns, strict=True))
+                writer.write_table(pa.Table.from_pydict(columns, index.SCHEMA))
+        with self._set.open(INDEX) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            index_file = FileEntry(INDEX, sum(s.frames for s in shards), file.tell(), digest)
+        totals = {"frames": index_file.frames, "shards": len(shards)}
+        totals["size_bytes"] = sum(shard.size_bytes for shard in shards)
+        manifest = Manifest(
+            versions.SHARDS,
+            self.name,
+            self.fingerprint,
+            settings,
+            totals | counts,
+            index_file,
+            shards,
+        )
+        with self._set.create(MANIFEST) as file:
+            file.write(manifest.to_json())
+        with writing(self._set):
+            for leftover in filter(is_hidden, self._set.entries()):  # of killed workers
+                (self._set / leftover).remove()
+        require_replaceable(self.parent / self.name)
+        self._set.move_over(self.parent / self.name, MANIFEST)
+        self.remove()
+        return manifest
+
+    def remove(self) -> None:
+        self._root.remove()
+
+    def remove_others(self) -> None:
+        """Drop builds of this set that were begun with other videos or settings."""
+        pattern = rf"\.{re.escape(self.name)}\.[0-9a-f]{{32}}{re.escape(UNFINISHED)}"
+        for name in self.parent.entries():
+            if re.fullmatch(pattern, name) and name != self._root.name:
+                (self.parent / name).remove()
+
+
+def require_replaceable(folder: Folder) -> None:
+    """Replacing a set deletes its folder, so that must hold nothing but a set."""
+    ours = rf"{re.escape(folder.name)}-\d{{6}}\.tar|{re.escape(INDEX)}|{re.escape(MANIFEST)}"
+    others = [n for n in folder.entries() if n != ".DS_Store" and not re.fullmatch(ours, n)]
+    if others or folder.is_file():
+        what = f"holds {min(others)}, which is no part of a shard set" if others else "is a file"
+        raise HeadcamError(f"{folder} {what}. Move that away, or choose another --name.")

@@ -1,0 +1,32 @@
+"""The bytes of a WebDataset sample. `tarfile` would spend longer on headers than on copying."""
+
+BLOCK = 512
+END_OF_ARCHIVE = bytes(2 * BLOCK)
+OVERHEAD_BYTES = 1850
+"""What a sample usually takes besides its JPEG: headers, JSON, padding and its index row."""
+
+# A ustar header, less name, size and checksum. Owner and time are zero: equal input, equal bytes.
+_BEFORE_SIZE = b"0000644\0" + b"0000000\0" * 2
+_BEFORE_CHECKSUM = b"00000000000\0"
+_AFTER_CHECKSUM = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
+_FIXED_SUM = sum(_BEFORE_SIZE + _BEFORE_CHECKSUM + b" " * 8 + _AFTER_CHECKSUM)
+
+
+def _member(name: bytes, data: bytes) -> tuple[bytes, ...]:
+    size = b"%011o\0" % len(data)
+    checksum = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(size))
+    header = (name.ljust(100, b"\0"), _BEFORE_SIZE, size, _BEFORE_CHECKSUM, checksum)
+    return (*header, _AFTER_CHECKSUM, data, bytes(-len(data) % BLOCK))
+
+
+def encode_record(key: str, jpg: bytes, meta: bytes) -> bytes:
+    """`KEY.jpg` and `KEY.json` as two tar members. The JPEG starts one block in."""
+    name = key.encode()
+    return b"".join((*_member(name + b".jpg", jpg), *_member(name + b".json", meta)))
+
+
+def decode_record(record: bytes | memoryview, jpg_size: int) -> tuple[str, bytes, bytes]:
+    """The key, the JPEG and the JSON."""
+    key = bytes(record[:100]).partition(b".")[0].decode()
+    meta_start = 2 * BLOCK + jpg_size + -jpg_size % BLOCK
+    return key, bytes(record[BLOCK : BLOCK + jpg_size]), bytes(record[meta_start:]).rstrip(b"\0")

@@ -1,0 +1,101 @@
+"""Ego4D: `VIDEO_UID.mp4`, with wearers and redacted intervals from `ego4d.json`."""
+
+import re
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Location, Source
+from headcam.schemas.videos import Interval, Recording
+from headcam.sources.listing import Listing, lot, stem
+from headcam.storage.folders import read_file
+
+_UID = re.compile(r"(grp-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_METADATA = "ego4d.json"
+_MAX_BYTES = 1 << 30
+
+
+class _Redaction(BaseModel):
+    start_sec: FiniteFloat
+    end_sec: FiniteFloat
+
+
+class _Video(BaseModel):
+    video_uid: str
+    fb_participant_id: int | str | None = None
+    is_stereo: bool | None = None
+    redacted_intervals: list[_Redaction] | None = None
+
+
+class _Clip(BaseModel):
+    clip_uid: str
+
+
+class _Metadata(BaseModel):
+    videos: list[_Video]
+    clips: list[_Clip] = []
+
+
+def identity_of(path: str) -> str | None:
+    match = _UID.search(stem(path).lower())
+    return match[0] if match else None
+
+
+def describe(listing: Listing, source: Source) -> None:
+    file = source.metadata or _find_metadata(listing)
+    metadata = _read_metadata(file) if file else _Metadata(videos=[])
+    entries = {entry.video_uid.lower(): entry for entry in metadata.videos}
+    excerpts = {clip.clip_uid.lower() for clip in metadata.clips} - entries.keys()
+    unknown = 0
+    for video in listing.videos:
+        uid = identity_of(video) or stem(video).lower()
+        if uid in excerpts:
+            continue
+        entry = entries.get(uid) or _Video(video_uid=uid)
+        unknown += uid not in entries
+        wearer = entry.fb_participant_id
+        redacted = (Interval(r.start_sec, r.end_sec) for r in entry.redacted_intervals or ())
+        listing.recordings.append(
+            Recording(
+                video,
+                "ego4d",
+                identity=uid if uid in entries else identity_of(video) or video,
+                subject=None if wearer is None else str(wearer),
+                stereo=bool(entry.is_stereo),
+                redacted=tuple(sorted(redacted)),
+            )
+        )
+    if clips := len(listing.videos) - len(listing.recordings):
+        listing.notes.append(f"Left out as excerpts of the full videos: {clips} clip(s).")
+    if unknown:
+        listing.notes.append(
+            f"Wearers and redacted spans are unknown for {unknown} video(s). "
+            f"Give an {_METADATA} that lists them with --metadata."
+        )
+    if stereo := sum(recording.stereo for recording in listing.recordings):
+        listing.notes.append(f"Stored whole, with both views: {stereo} stereo video(s).")
+
+
+def _find_metadata(listing: Listing) -> Location | None:
+    below = [listing.folder / f for f in listing.other_files if f"/{f}".endswith(f"/{_METADATA}")]
+    above = [folder / _METADATA for folder in listing.nearby_folders()]
+    # Sorted by path, the newest release comes last.
+    return next((str(file) for file in (*reversed(below), *above) if file.is_file()), None)
+
+
+def _read_metadata(file: Location) -> _Metadata:
+    try:
+        return _Metadata.model_validate_json(read_file(file, _MAX_BYTES).decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise HeadcamError(f"{file} is not UTF-8 text. Download it again.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise HeadcamError(
+            f"{file} is not Ego4D's metadata ({where}: {first['msg']}). Download it again."
+        ) from error
+
+
+def subset_order(shuffled: list[Recording], seed: int) -> list[Recording]:
+    """Wearer by wearer. A video of an unknown wearer counts as a wearer of its own."""
+    return sorted(shuffled, key=lambda video: lot(seed, video.subject or video.identity))

@@ -1,0 +1,38 @@
+"""From a `Source` to its recordings, in the order in which they are taken."""
+
+from importlib import import_module
+from typing import Protocol, cast
+
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Location, Source
+from headcam.schemas.videos import Recording
+from headcam.sources.listing import Listing, list_files, lot
+from headcam.sources.video_tables import apply_tables
+
+
+class DatasetModule(Protocol):
+    """What each file in this package that is named after a dataset provides."""
+
+    def identity_of(self, path: str) -> str | None:
+        """The dataset's own name for a recording, if the file name holds one."""
+
+    def describe(self, listing: Listing, source: Source) -> None:
+        """Fill in `listing.recordings`."""
+
+    def subset_order(self, shuffled: list[Recording], seed: int) -> list[Recording]:
+        """An order of which every beginning is a fair subset."""
+
+
+def find_recordings(source: Source, seed: int, workspace: Location) -> Listing:
+    dataset = cast(DatasetModule, import_module(f"headcam.sources.{source.dataset}"))
+    listing = list_files(source.videos, workspace)
+    dataset.describe(listing, source)
+    apply_tables(listing, source.tables, dataset.identity_of)
+    if not listing.recordings:
+        raise HeadcamError(f"No video in {listing.folder} is left. {' '.join(listing.notes)}")
+    # Of two equal files the first is kept, and a copy usually has the longer name.
+    listing.recordings.sort(key=lambda recording: (len(recording.video), recording.video))
+    if source.hours is not None:
+        shuffled = sorted(listing.recordings, key=lambda recording: lot(seed, recording.identity))
+        listing.recordings = dataset.subset_order(shuffled, seed)
+    return listing

@@ -1,0 +1,76 @@
+"""The files below a folder of videos, and what a dataset makes of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.settings import Location
+from headcam.schemas.videos import Problem, Recording
+from headcam.storage.folders import Folder, folder_at
+
+# Camera sidecars (.lrv, .lrf, .thm) are missing on purpose: they repeat the recording.
+VIDEO_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in (
+        *("3g2", "3gp", "asf", "avi", "dv", "flv", "m2t", "m2ts", "m4v", "mkv", "mod", "mov"),
+        *("mp4", "mpeg", "mpg", "mts", "mxf", "ogv", "qt", "ts", "vob", "webm", "wmv"),
+        *("264", "265", "h264", "h265", "hevc", "ivf", "m2v", "mjpeg", "mjpg", "nut", "y4m"),
+    )
+)
+
+
+@dataclass
+class Listing:
+    folder: Folder
+    videos: list[str] = field(default_factory=list)
+    """Every video file, as a path below `folder`."""
+    other_files: list[str] = field(default_factory=list)
+    recordings: list[Recording] = field(default_factory=list)
+    """The videos that belong to the dataset."""
+    skipped: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def nearby_folders(self) -> Iterator[Folder]:
+        """Users often point at one split or resolution, below the dataset's metadata."""
+        folder = self.folder
+        for _ in range(3):
+            yield folder
+            folder = folder.parent
+
+
+def list_files(videos: Location, workspace: Location) -> Listing:
+    folder = folder_at(videos)
+    if folder.is_file():
+        return Listing(folder.parent, videos=[folder.name])
+    listing = Listing(folder)
+    inside = f"{folder_at(workspace)}/".removeprefix(f"{folder}/")
+    for path in sorted(folder.walk()):
+        printable = path.encode(errors="replace").decode()
+        if inside and path.startswith(inside):
+            continue
+        if path.endswith("/"):
+            listing.skipped.append(Problem(printable, "unreadable folder; check its permissions"))
+        elif not path.lower().endswith(VIDEO_SUFFIXES):
+            listing.other_files.append(path)
+        elif printable != path:
+            listing.skipped.append(Problem(printable, "the name is not valid UTF-8; rename it"))
+        else:
+            listing.videos.append(path)
+    if not listing.videos:
+        raise HeadcamError(
+            f"No videos in {folder}: it is missing, unreadable, or has no .mp4, .mov, .avi, .mkv, "
+            ".mts or similar files. Give the folder that holds the recordings."
+        )
+    return listing
+
+
+def stem(path: str) -> str:
+    name = PurePosixPath(path.replace("\\", "/")).name
+    return name.rpartition(".")[0] if name.lower().endswith(VIDEO_SUFFIXES) else name
+
+
+def lot(seed: int, name: str) -> str:
+    """A seeded place in a random order, which does not move when other names come or go."""
+    return fingerprint(seed, name)

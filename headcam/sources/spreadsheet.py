@@ -1,0 +1,93 @@
+"""Read a CSV file however a spreadsheet or an editor saved it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Location
+from headcam.storage.folders import read_file
+
+_MAX_BYTES = 256 << 20  # Kinetics-700's train.csv has about 25 MB
+_MAX_TITLE_ROWS = 20
+_SEPARATORS = ",;\t|"
+
+
+class NoSuchColumnError(HeadcamError):
+    """The file is not the kind of table that was asked for."""
+
+
+@dataclass(frozen=True)
+class Row:
+    file: Location
+    line: int
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def error(self, message: str) -> HeadcamError:
+        return HeadcamError(f"{self.file}, line {self.line}: {message}")
+
+    def whole_number(self, column: str) -> int:
+        if not (match := re.fullmatch(r"(\d{1,9})(?:[.,]0{1,2})?", self[column])):
+            raise self.error(f"{column} is {self[column]!r}. Write a whole number, such as 10.")
+        return int(match[1])
+
+    def flag(self, column: str) -> bool | None:
+        """None for an empty cell."""
+        value = re.sub(r"[.,]0+$", "", self[column].lower())
+        if value in ("", "na", "n/a", "nan"):
+            return None
+        if value not in ("1", "true", "yes", "y", "0", "false", "no", "n"):
+            raise self.error(f"{column} is {self[column]!r}. Write 1 or 0.")
+        return value in ("1", "true", "yes", "y")
+
+
+def read_sheet(file: Location, key: str) -> tuple[list[str], Iterator[Row]]:
+    """The columns, and the rows with a value under `key`. The header is the row that has `key`."""
+    try:
+        text = read_file(file, _MAX_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise HeadcamError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    for separator in _SEPARATORS:
+        lines = _lines(file, text, separator)
+        for _, cells in islice(lines, _MAX_TITLE_ROWS):
+            columns = [_column_name(cell) for cell in cells]
+            if key in columns and sum(map(bool, columns)) > 1:
+                if twice := [name for name in columns if name and columns.count(name) > 1]:
+                    raise HeadcamError(f"{file} has two columns {twice[0]!r}. Remove one.")
+                return columns, _rows(file, lines, columns, key)
+    raise NoSuchColumnError(
+        f"{file} has no header with a column {key!r} beside others. "
+        "Check that it is the right file, saved as CSV."
+    )
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s_-]+", "_", cell.lower())
+
+
+def _lines(file: Location, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise HeadcamError(f"{file}, line {reader.line_num}: {error}. Save it as CSV.") from error
+
+
+def _rows(
+    file: Location, lines: Iterator[tuple[int, list[str]]], columns: list[str], key: str
+) -> Iterator[Row]:
+    for line, cells in lines:
+        row = Row(file, line, dict(zip(columns, cells, strict=False)))
+        if "\n" in row[key]:
+            raise row.error("a cell runs over several lines up to here. Close its quote.")
+        if any(cells[len(columns) :]):
+            raise row.error("it has more cells than the header. Put quotes around such text.")
+        if row[key] and _column_name(row[key]) != key:  # joined files repeat the header
+            yield row

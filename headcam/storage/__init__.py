@@ -1,0 +1,1 @@
+"""Files: local and remote folders, Parquet tables, locks and the workspace layout."""

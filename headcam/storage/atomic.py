@@ -1,0 +1,63 @@
+"""Files that appear whole or not at all, also on NFS."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from headcam.schemas.errors import HeadcamError
+
+UNFINISHED = ".unfinished"
+
+
+def cannot_write(target: object, error: OSError) -> HeadcamError:
+    return HeadcamError(
+        f"Cannot write {target}: {error.strerror or error}. Make room or fix access there, "
+        "then run the command again; finished work is kept."
+    )
+
+
+class _Output:
+    """Tells a failure to write this file from a failure to read whatever goes into it."""
+
+    def __init__(self, file: BinaryIO, target: Path) -> None:
+        self._file, self._target = file, target
+
+    def write(self, data: bytes) -> int:
+        with writing(self._target):
+            return self._file.write(data)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._file, name)
+
+
+@contextmanager
+def writing(target: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(target, error) from error
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}{UNFINISHED}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = temporary.open("xb", buffering=1 << 20)
+    try:
+        yield _Output(file, path)  # type: ignore[misc]
+        with writing(path):
+            file.close()
+            temporary.replace(path)
+    except BaseException:
+        file.raw.close()  # type: ignore[attr-defined]  # drops what a full disk would refuse
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def write_if_changed(path: Path, data: bytes) -> None:
+    if not path.exists() or path.read_bytes() != data:
+        with atomic_file(path) as file:
+            file.write(data)

@@ -1,0 +1,110 @@
+"""`catalog.parquet`, one row for each video file, and `problems.csv`, which is a view of it."""
+
+import csv
+import io
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from headcam.schemas import versions
+from headcam.schemas.videos import Interval, Probe, Recording, Span, Video
+from headcam.storage.atomic import write_if_changed
+from headcam.storage.locks import locked
+from headcam.storage.tables import read_table, rows_bytes, versioned_schema
+from headcam.storage.workspace import Workspace
+
+_TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TYPES: dict[object, pa.DataType] = {int: _WHOLE, int | None: _WHOLE, float: _REAL, bool: _FLAG}
+for _record in (Interval, Span):
+    _members = {name: _TYPES[kind] for name, kind in _record.__annotations__.items()}
+    _TYPES[tuple[_record, ...]] = pa.list_(pa.struct(_members))  # type: ignore[valid-type]
+
+SCHEMA = versioned_schema(
+    versions.CATALOG,
+    root=_TEXT,
+    **{f.name: _TYPES.get(f.type, _TEXT) for f in (*fields(Recording), *fields(Probe))},
+    problem=_TEXT,
+)
+
+
+class Entry(NamedTuple):
+    video: Video
+    problem: str | None
+
+
+class Catalog:
+    """The rows for one folder of videos. Other runs may change other rows meanwhile."""
+
+    def __init__(self, workspace: Workspace, root: str, present: Collection[str]) -> None:
+        self._workspace, self._root, self._present = workspace, root, set(present)
+        rows = [row for row in read_rows(workspace) if row["root"] == root]
+        self._entries = {row["video"]: _entry(row) for row in rows}
+        self._changed: set[str] = set()
+        self._needs_saving = not workspace.problems.exists() or any(
+            video not in self._present for video in self._entries
+        )
+
+    def get(self, video: str) -> Entry | None:
+        return self._entries.get(video)
+
+    def put(self, video: Video, problem: str | None) -> None:
+        name, entry = video.recording.video, Entry(video, problem)
+        if self._entries.get(name) != entry:
+            self._entries[name] = entry
+            self._changed.add(name)
+            self._needs_saving = True
+
+    def save(self) -> None:
+        if not self._needs_saving:
+            return
+        workspace = self._workspace
+        with locked(workspace.bookkeeping / "catalog.lock"):
+            rows = [row for row in read_rows(workspace) if self._keeps(row)]
+            rows += [_row(self._root, self._entries[name]) for name in self._changed]
+            rows.sort(key=lambda row: (row["video"], row["root"]))
+            write_if_changed(workspace.problems, _problems_csv(rows))
+            write_if_changed(workspace.catalog, rows_bytes(rows, SCHEMA))
+        self._changed.clear()
+        self._needs_saving = False
+
+    def _keeps(self, row: dict[str, Any]) -> bool:
+        video, root = row["video"], row["root"]
+        if root == self._root:
+            return video in self._present and video not in self._changed
+        moved_here = video in self._present and "://" not in root and not os.path.exists(root)
+        return not moved_here
+
+
+def read_rows(workspace: Workspace) -> list[dict[str, Any]]:
+    """A damaged catalog counts as empty: probing the videos brings it back."""
+    path = workspace.catalog
+    table = read_table(path.read_bytes(), SCHEMA, path) if path.exists() else None
+    return [] if table is None else list(table.to_pylist())
+
+
+def _row(root: str, entry: Entry) -> dict[str, Any]:
+    video = entry.video
+    return {"root": root, **vars(video.recording), **vars(video.probe), "problem": entry.problem}
+
+
+def _entry(row: dict[str, Any]) -> Entry:
+    row["redacted"] = tuple(Interval(**interval) for interval in row["redacted"])
+    row["spans"] = tuple(Span(**span) for span in row["spans"])
+    recording = Recording(**{field.name: row[field.name] for field in fields(Recording)})
+    probe = Probe(**{field.name: row[field.name] for field in fields(Probe)})
+    return Entry(Video(recording, probe), row["problem"])
+
+
+def _problems_csv(rows: Iterable[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["video", "problem"])
+    for row in rows:
+        if row["problem"]:
+            # A spreadsheet would run such a name as a formula; "./" keeps it a valid path.
+            is_formula = row["video"].lstrip().startswith(("=", "+", "-", "@"))
+            writer.writerow(["./" * is_formula + row["video"], row["problem"]])
+    return text.getvalue().encode()

@@ -1,0 +1,142 @@
+"""`frames/`: the only product of decoding, in time order.
+
+A *piece* is the frames of one span of one video, named by a fingerprint of the video's bytes and
+the settings. A *unit* holds one or more pieces in two files: `UNIT.jpegs`, the pictures end to
+end, and `UNIT.parquet`, which is written last and says where each one is.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from headcam.schemas import versions
+from headcam.schemas.fingerprint import fingerprint
+from headcam.storage.atomic import atomic_file, write_if_changed
+from headcam.storage.folders import LocalFolder
+from headcam.storage.tables import (
+    arrow_column,
+    numpy_column,
+    read_table,
+    table_bytes,
+    versioned_schema,
+)
+from headcam.storage.workspace import Workspace
+
+FRAME = np.dtype([("time_s", "f8"), ("offset", "i8"), ("size", "i4"), ("checksum", "u8")])
+_SCHEMA = versioned_schema(
+    versions.FRAMES, **{name: pa.from_numpy_dtype(FRAME[name]) for name in FRAME.names or ()}
+)
+_PIECES_KEY = b"headcam.pieces"
+
+
+class StoredPiece(NamedTuple):
+    piece: str
+    unit: str
+    first_row: int
+    frames: int
+    size_bytes: int
+    damaged_s: list[float]
+
+
+class DamagedUnitError(Exception):
+    """A stored unit is not as it was written. The argument is its name."""
+
+
+class UnitWriter:
+    def __init__(self, name: str, jpegs: BinaryIO) -> None:
+        self._name, self._jpegs = name, jpegs
+        self.rows: list[tuple[float, int, int, int]] = []
+        self.pieces: list[StoredPiece] = []
+        self._offset = self._piece_offset = self._piece_row = 0
+
+    def add_frame(self, time_s: float, jpg: bytes) -> None:
+        self._jpegs.write(jpg)
+        self.rows.append((time_s, self._offset, len(jpg), xxhash.xxh3_64_intdigest(jpg)))
+        self._offset += len(jpg)
+
+    def end_piece(self, piece: str, damaged_s: list[float]) -> None:
+        frames, size = len(self.rows) - self._piece_row, self._offset - self._piece_offset
+        self.pieces.append(StoredPiece(piece, self._name, self._piece_row, frames, size, damaged_s))
+        self._piece_row, self._piece_offset = len(self.rows), self._offset
+
+
+@dataclass(frozen=True)
+class FrameStore:
+    workspace: Workspace
+
+    def jpegs_path(self, unit: str) -> Path:
+        return self.workspace.frames / f"{unit}.jpegs"
+
+    def _table_path(self, unit: str) -> Path:
+        return self.workspace.frames / f"{unit}.parquet"
+
+    @contextmanager
+    def new_unit(self, pieces: Sequence[str]) -> Iterator[UnitWriter]:
+        name = fingerprint(*pieces)
+        with atomic_file(self.jpegs_path(name)) as jpegs:
+            writer = UnitWriter(name, jpegs)
+            yield writer
+        rows = np.array(writer.rows, FRAME)
+        columns = [arrow_column(rows[column]) for column in _SCHEMA.names]
+        schema = _SCHEMA.with_metadata({**_SCHEMA.metadata, _PIECES_KEY: json.dumps(writer.pieces)})
+        with atomic_file(self._table_path(name)) as file:
+            file.write(table_bytes(pa.Table.from_arrays(columns, schema=schema)))
+
+    def _table(self, unit: str) -> pa.Table:
+        path, table = self._table_path(unit), None
+        with suppress(FileNotFoundError):
+            table = read_table(path.read_bytes(), _SCHEMA, path)
+        if table is None:
+            raise DamagedUnitError(unit)
+        return table
+
+    def frames_of(self, unit: str) -> NDArray[np.void]:
+        """The unit's rows, of type `FRAME`."""
+        table = self._table(unit)
+        rows = np.empty(len(table), FRAME)
+        for name in _SCHEMA.names:
+            rows[name] = numpy_column(table[name])
+        return rows
+
+    def discard(self, unit: str) -> None:
+        self._table_path(unit).unlink(missing_ok=True)
+        self.jpegs_path(unit).unlink(missing_ok=True)
+
+    def pieces(self) -> dict[str, StoredPiece]:
+        """Every piece whose unit is whole."""
+        sizes = LocalFolder(str(self.workspace.frames)).entries()
+        known, ledger = self._read_ledger(), {}
+        for name in sorted(sizes):
+            unit, _, suffix = name.partition(".")
+            if suffix != "parquet":
+                continue
+            table_size, pieces = known.get(unit, (None, []))
+            if table_size != sizes[name]:
+                try:
+                    pieces = json.loads(self._table(unit).schema.metadata[_PIECES_KEY])
+                except DamagedUnitError:
+                    continue
+            pieces = [StoredPiece(*piece) for piece in pieces]
+            if sum(piece.size_bytes for piece in pieces) == sizes.get(f"{unit}.jpegs"):
+                ledger[unit] = sizes[name], pieces
+        if ledger:
+            write_if_changed(self._ledger_path, json.dumps(ledger).encode())
+        return {piece.piece: piece for _, pieces in ledger.values() for piece in pieces}
+
+    @property
+    def _ledger_path(self) -> Path:
+        """A cache of the units' contents, so that a repeat run need not open them all."""
+        return self.workspace.bookkeeping / f"frames-{versions.FRAMES}.json"
+
+    def _read_ledger(self) -> dict[str, tuple[int, list[StoredPiece]]]:
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads(self._ledger_path.read_bytes()))
+        return {}

@@ -1,0 +1,54 @@
+"""Parquet files that carry their format version."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from headcam.schemas.versions import require_version
+
+_VERSION_KEY = b"headcam.format_version"
+
+
+def versioned_schema(version: int, **columns: pa.DataType) -> pa.Schema:
+    return pa.schema(columns, metadata={_VERSION_KEY: str(version)})
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return bytes(sink.getvalue())
+
+
+def rows_bytes(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> bytes:
+    return table_bytes(pa.Table.from_pylist(rows, schema))
+
+
+def open_table(data: bytes | BinaryIO, schema: pa.Schema, name: object) -> pq.ParquetFile:
+    """Raises `pyarrow.ArrowException` or `OSError` for a damaged file."""
+    file = pq.ParquetFile(pa.BufferReader(data) if isinstance(data, bytes) else data)
+    found = (file.metadata.metadata or {}).get(_VERSION_KEY, 0)
+    require_version(name, int(found), int(schema.metadata[_VERSION_KEY]))
+    return file
+
+
+def read_table(data: bytes, schema: pa.Schema, name: object) -> pa.Table | None:
+    """The table, or None if the bytes are damaged or hold another one."""
+    try:
+        table = open_table(data, schema, name).read(use_threads=False)
+    except (pa.ArrowException, OSError):
+        return None
+    return table if table.column_names == schema.names else None
+
+
+# `pa.array` and `to_numpy` import pandas where it is installed: 0.3 s and 50 MB in each worker.
+def arrow_column(numbers: NDArray[Any]) -> pa.Array:
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def numpy_column(numbers: pa.ChunkedArray) -> NDArray[Any]:
+    return np.from_dlpack(numbers.combine_chunks()) if len(numbers) else np.empty(0, np.int64)

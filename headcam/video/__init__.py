@@ -1,0 +1,1 @@
+"""Probe videos, pick their frames, decode them and make pictures of them."""

@@ -1,0 +1,164 @@
+"""Open a video and read its packets, carrying on past damage."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+import av
+import av.logging
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+from av.video.stream import VideoStream
+
+if TYPE_CHECKING:
+    Packet = av.Packet[VideoStream]
+else:
+    Packet = av.Packet
+
+# Playlists and the like are left out: they would make FFmpeg open other files, or the network.
+_FORMATS = (
+    "asf,av1,avi,dv,flv,h264,hevc,ivf,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mxf,nut,obu,"
+    "ogg,rm,yuv4mpegpipe"
+)
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+MAX_PIXELS = 8192 * 8192
+_MAX_ERRORS_IN_A_ROW = 1000
+
+# Decoders hide broken pictures and report success; only their log tells. Complaints about
+# metadata (SEI, APP fields) are not listed, as healthy cameras cause those in every frame.
+_BROKEN_PICTURE = re.compile(
+    r"concealing|error while decoding|undecodable|Error parsing NAL|Could not find ref"
+    r"|Missing reference picture|reference picture missing|decode_slice_header|overread"
+    r"|outside the valid range|cu_qp_delta|CABAC_MAX_BIN|damaged|mjpeg_decode_dc"
+    r"|error (count|dc|y=)|EOI missing",
+)
+_EARLY_END = re.compile("partial file|File ended prematurely")
+
+
+class UnreadableVideoError(Exception):
+    """Nothing in the file can be decoded. The message is the row for `problems.csv`."""
+
+
+class Reader:
+    """One video stream of an open file."""
+
+    def __init__(
+        self, container: InputContainer, stream: VideoStream, log: list[tuple[int, str, str]]
+    ) -> None:
+        self.container, self.stream, self._log = container, stream, log
+        self.decoder = stream.codec_context
+        self.decoder.thread_count = 1  # the engine runs one worker for each core
+        self.decoder.options = {"max_pixels": str(MAX_PIXELS)}
+        self.lost_data = False
+        """Whether the container has reported damage."""
+        self.ended_early = False
+        for other in container.streams:
+            if other.index != stream.index:
+                other.discard = Discard.all
+
+    def packets(self) -> Iterator[Packet]:
+        """The packets from here on. One that follows lost data is marked corrupt."""
+        errors, after_loss = 0, False
+        while errors < _MAX_ERRORS_IN_A_ROW:
+            try:
+                self._log.clear()
+                for packet in self.container.demux(self.stream):
+                    if self._log and self._container_complained():
+                        after_loss = self.lost_data = True
+                        self.ended_early |= any(_EARLY_END.search(text) for *_, text in self._log)
+                    if packet.size:
+                        if after_loss and not packet.is_keyframe:
+                            packet.is_corrupt = True
+                        errors, after_loss = 0, False
+                        yield packet
+                    self._log.clear()
+                return
+            except MemoryError:
+                raise
+            except av.FFmpegError:
+                errors += 1
+                after_loss = self.lost_data = True
+
+    def _container_complained(self) -> bool:
+        name = self.container.format.name
+        return any(level <= av.logging.ERROR and by == name for level, by, _ in self._log)
+
+    def packets_from_keyframe(self, latest: int) -> Iterator[Packet]:
+        """The packets from a keyframe shown at or before `latest`."""
+        back = 0
+        one_second = int(1 / (self.stream.time_base or 1)) or 1
+        earliest = min(self.stream.start_time or 0, 0, latest) - 64 * one_second
+        while True:
+            # Some containers seek by decode time, others only roughly: step back until it holds.
+            self.container.seek(latest - back, stream=self.stream)
+            packets = self.packets()
+            first = next((packet for packet in packets if packet.is_keyframe), None)
+            if first and first.pts is not None and first.pts <= latest:
+                yield first
+                yield from packets
+                return
+            if latest - back < earliest:
+                raise CannotSeekError
+            back = 4 * back or one_second
+
+    def decode(self, packet: Packet | None) -> tuple[list[av.VideoFrame], bool]:
+        """The frames that come out, and whether the packet was sound. None drains the decoder."""
+        self._log.clear()
+        try:
+            frames = self.decoder.decode(packet)
+        except MemoryError:
+            raise
+        except av.FFmpegError:
+            return [], False
+        if self._log and any(_BROKEN_PICTURE.search(text) for _, _, text in self._log):
+            return frames, False
+        return frames, packet is None or not packet.is_corrupt
+
+
+class CannotSeekError(Exception):
+    """The container did not get to the keyframe that was asked for."""
+
+
+@contextmanager
+def open_video(file: BinaryIO, stream_index: int | None = None) -> Iterator[Reader]:
+    """Read the given stream, or the one that a player would show."""
+    av.logging.set_level(av.logging.INFO)
+    av.logging.set_skip_repeated(False)
+    file.seek(0)
+    with av.logging.Capture() as log:
+        try:
+            container = av.open(
+                file, "r", container_options=dict(_OPTIONS), metadata_errors="replace"
+            )
+        except MemoryError:
+            raise
+        except av.FFmpegError as error:
+            if any("moov atom not found" in text for _, _, text in log):
+                raise UnreadableVideoError(
+                    "no MP4 header (moov atom): the recording or download stopped early; "
+                    "get the file again"
+                ) from error
+            raise UnreadableVideoError(
+                "not a video, or its header is damaged; get the file again"
+            ) from error
+        with container:
+            streams = [s for s in container.streams.video if stream_index in (None, s.index)]
+            yield Reader(container, _main_stream(streams), log)
+
+
+def _main_stream(streams: list[VideoStream]) -> VideoStream:
+    moving = [s for s in streams if not s.disposition & Disposition.attached_pic]
+    if not moving:
+        raise UnreadableVideoError("no video track (audio only?); remove the file")
+    decodable = [s for s in moving if s.codec_context]
+    if not decodable:
+        raise UnreadableVideoError("FFmpeg has no decoder for its codec; convert it to H.264")
+    return max(
+        decodable,
+        key=lambda s: (
+            s.frames != 1,  # a still: a thumbnail or a chapter picture
+            bool(s.disposition & Disposition.default),
+            s.codec_context.width * s.codec_context.height,
+        ),
+    )

@@ -1,0 +1,94 @@
+"""Decode every frame. Slower than skipping, but copes with damage and with bad timestamps."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from itertools import chain
+from typing import NamedTuple
+
+import av
+
+from headcam.schemas.videos import Clock
+from headcam.video.container import Packet, Reader
+
+_MAX_STEP_BACK_S = 0.5
+_MAX_GAP_S = 600
+_DECODER_DEPTH = 256
+
+
+class Shown(NamedTuple):
+    timestamp: int
+    frame: av.VideoFrame | None
+    """None if the picture is damaged or is predicted from one that is."""
+
+
+class FullDecoder:
+    def __init__(self, reader: Reader, clock: Clock) -> None:
+        self._reader, self._clock = reader, clock
+        self.damaged_at: list[int | None] = []
+        """The timestamps of the packets at which damage began."""
+
+    def frames(self, packets: Iterable[Packet]) -> Iterator[Shown]:
+        """Frames in display order, with strictly rising timestamps."""
+        tick_s = self._reader.stream.time_base or Fraction(1)
+        step = frame_ticks(self._reader)
+        previous, shift = None, 0
+        for stamp, frame in self._decode(packets):
+            if previous is None:
+                timestamp = stamp or 0
+            elif stamp is None:
+                timestamp = previous + step
+            else:
+                timestamp = stamp + shift
+                jump_s = (timestamp - previous) * tick_s
+                if self._clock != "exact" and not -_MAX_STEP_BACK_S <= jump_s <= _MAX_GAP_S:
+                    # The clock was reset, as in joined files. A player just plays on.
+                    timestamp = previous + step
+                    shift = timestamp - stamp
+                if timestamp <= previous:
+                    continue
+            previous = timestamp
+            yield Shown(timestamp, frame)
+
+    def _decode(
+        self, packets: Iterable[Packet]
+    ) -> Iterator[tuple[int | None, av.VideoFrame | None]]:
+        sent: dict[int, tuple[int | None, bool]] = {}
+        decode_times: deque[int | None] = deque()
+        spoilt, spoilt_before_key, key_pts = False, False, None
+        started = False
+        for serial, packet in enumerate(chain(packets, [None])):
+            if packet is None:
+                frames, _ = self._reader.decode(None)
+            else:
+                pts = packet.pts
+                if packet.is_keyframe:
+                    spoilt_before_key, spoilt, key_pts = spoilt or not started, False, pts
+                    started = True
+                # Decoders pass pts through, so a serial number ties each frame to its packet.
+                packet.pts = serial
+                frames, sound = self._reader.decode(packet)
+                # In an open GOP, frames shown before the keyframe lean on the GOP before it.
+                leading = pts is not None and key_pts is not None and pts < key_pts
+                orphan = not started or (leading and spoilt_before_key)
+                if not sound and not orphan and not spoilt:
+                    spoilt = True
+                    self.damaged_at.append(pts)
+                sent[serial] = pts, sound and not spoilt and not (orphan and started)
+                sent.pop(serial - _DECODER_DEPTH, None)
+                if sound and self._clock == "decode-order":
+                    decode_times.append(packet.dts)
+            for frame in frames:
+                stamp, intact = sent.get(-1 if frame.pts is None else frame.pts, (None, not spoilt))
+                if self._clock == "decode-order":
+                    stamp = decode_times.popleft() if decode_times else None
+                if intact and frame.is_corrupt:
+                    intact, spoilt = False, True
+                    self.damaged_at.append(stamp)
+                yield stamp, frame if intact else None
+
+
+def frame_ticks(reader: Reader) -> int:
+    """The length of a frame by the declared rate; only for where timestamps do not tell."""
+    rate = reader.decoder.framerate or reader.stream.guessed_rate or 25
+    return max(1, round(1 / (rate * (reader.stream.time_base or Fraction(1)))))

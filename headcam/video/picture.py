@@ -1,0 +1,159 @@
+"""From a decoded frame to a JPEG that looks as a player shows the frame."""
+
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+import av
+import av.filter
+import numpy as np
+import simplejpeg
+from av.video.codeccontext import VideoCodecContext
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+
+from headcam.schemas.settings import FrameSettings
+from headcam.schemas.videos import Probe
+
+_MATRICES = {1: "bt709", 4: "fcc", 5: "bt470bg", 6: "bt470bg", 7: "smpte240m", 9: "bt2020nc"}
+_JPEG_MATRIX = "bt470bg"
+_HDR_TRANSFERS = {ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67}
+_WIDE_GAMUTS = {ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432}
+_CROP_2020, _LIFT_2020 = 224, 16
+
+
+class _Input(NamedTuple):
+    """Everything about a frame that decides how it is converted."""
+
+    width: int
+    height: int
+    pixel_format: str
+    colorspace: int
+    color_range: int
+    transfer: int
+    primaries: int
+    interlaced: bool
+
+
+class Renderer:
+    """Makes the JPEGs of one video. Size and colour may change from frame to frame."""
+
+    def __init__(
+        self, probe: Probe, decoder: VideoCodecContext, settings: FrameSettings, turned: bool
+    ) -> None:
+        self._probe, self._decoder, self._settings, self._turned = probe, decoder, settings, turned
+        self._filters: dict[_Input, tuple[str, ...]] = {}
+
+    def jpeg(self, frame: av.VideoFrame) -> bytes:
+        source = _Input(
+            frame.width,
+            frame.height,
+            frame.format.name,
+            frame.colorspace,
+            frame.color_range,
+            frame.color_trc,
+            frame.color_primaries,
+            frame.interlaced_frame,
+        )
+        if source not in self._filters:
+            self._filters[source] = self._plan(source)
+        graph = _graph(source, self._filters[source])
+        graph.vpush(frame)
+        picture = graph.vpull()
+        quality = self._settings.quality
+        if picture.format.name == "rgb24":
+            rgb = np.ascontiguousarray(picture.to_ndarray())
+            return bytes(simplejpeg.encode_jpeg(rgb, quality, colorsubsampling="420"))
+        planes = [
+            np.asarray(memoryview(plane)).reshape(-1, plane.line_size)[:, : plane.width]
+            for plane in picture.planes
+        ]
+        return bytes(simplejpeg.encode_jpeg_yuv_planes(*planes, quality))
+
+    def _plan(self, source: _Input) -> tuple[str, ...]:
+        probe, crops = self._probe, self._settings.recipe == "2020"
+        aspect = probe.pixel_aspect
+        if (source.width, source.height) != (probe.width, probe.height):
+            aspect = plausible_aspect(self._decoder.sample_aspect_ratio)
+        width, height = scaled_size(source.width * aspect, source.height, self._settings)
+
+        filters = []
+        if source.interlaced:
+            # The first field is the picture at the frame's timestamp, and needs no neighbours.
+            filters.append(f"field={'bottom' if probe.bottom_field_first else 'top'}")
+        # Averaging is as good as bicubic for strong reductions, and over twice as fast.
+        method = "area" if source.height >= 3 * height and not crops else "bicubic"
+        filters += _convert(source, width, height, method, halved_chroma=not crops)
+        if probe.transposed:
+            filters.append("transpose=cclock_flip")
+            width, height = height, width
+        filters += ["hflip"] * probe.flipped_x + ["vflip"] * probe.flipped_y
+        if crops:
+            left, top = (width // 2 - _CROP_2020 // 2, height // 2 - _CROP_2020 // 2 - _LIFT_2020)
+            filters.append(f"crop={_CROP_2020}:{_CROP_2020}:{left}:{top}")
+        if self._turned:
+            filters += ["hflip", "vflip"]
+        if "vflip" in filters:
+            filters.append("copy")  # vflip only negates the stride, which NumPy cannot wrap
+        return tuple(filters)
+
+
+def plausible_aspect(aspect: Fraction | None) -> float:
+    return float(aspect) if aspect and 1 / 8 <= aspect <= 8 else 1.0
+
+
+def scaled_size(width: float, height: float, settings: FrameSettings) -> tuple[int, int]:
+    """The size to store, for a picture of this size in square pixels."""
+    short, side = min(width, height), settings.short_side
+    if settings.recipe == "2020":
+        return int(width * side // short), int(height * side // short)
+    if short <= side:
+        return max(1, round(width)), round(height)
+    # An even length keeps the halved chroma planes aligned.
+    long = side if width == height else max(side, 2 * round(max(width, height) * side / short / 2))
+    return (long, side) if width > height else (side, long)
+
+
+def _convert(
+    source: _Input, width: int, height: int, method: str, halved_chroma: bool
+) -> list[str]:
+    """Filters that scale, and end in RGB or in JPEG's own colours: BT.601 at full range."""
+    is_yuv = source.pixel_format.startswith(("yuv", "nv")) and source.colorspace != 0
+    # Players take untagged HD for BT.709 and untagged SD for BT.601.
+    is_hd = source.width >= 1280 or source.height > 576
+    matrix = _MATRICES.get(source.colorspace, "bt709" if is_hd else _JPEG_MATRIX)
+    levels = "pc" if source.color_range == ColorRange.JPEG else "tv"
+    scale = f"scale={width}:{height}:flags={method}"
+    exact = "+accurate_rnd+full_chroma_int"
+    tags = f":in_color_matrix={matrix}:in_range={levels}" if is_yuv else ""
+
+    if source.transfer in _HDR_TRANSFERS or source.primaries in _WIDE_GAMUTS:
+        # Mapping colours is slow, so it follows the reduction.
+        intent = "perceptual" if source.transfer in _HDR_TRANSFERS else "relative_colorimetric"
+        to_sdr = f"scale=out_transfer=bt709:out_primaries=bt709:intent={intent}"
+        return [scale + exact + tags, "format=gbrp16le", to_sdr, "format=rgb24"]
+    if not (is_yuv and halved_chroma) or width % 2 or height % 2:
+        return [scale + exact + tags, "format=rgb24"]
+    # The planes go to the JPEG encoder as they are, which saves the trip through RGB.
+    scale += f"{tags}:out_color_matrix={matrix}"
+    if matrix == _JPEG_MATRIX:
+        return [f"{scale}:out_range=pc", "format=yuv420p"]
+    to_jpeg = f"colorspace=iall=bt709:ispace={matrix}:irange={levels}:all=bt709:fast=1"
+    return [
+        f"{scale}:out_range={levels}",
+        "format=yuv420p",
+        f"{to_jpeg}:space={_JPEG_MATRIX}:range=pc",
+    ]
+
+
+@lru_cache(maxsize=8)  # kept across videos: a tone-mapping table takes seconds to build
+def _graph(source: _Input, filters: tuple[str, ...]) -> av.filter.Graph:
+    graph = av.filter.Graph()
+    graph.threads = 1
+    entry = graph.add(
+        "buffer",
+        f"video_size={source.width}x{source.height}:pix_fmt={source.pixel_format}:time_base=1/1"
+        f":colorspace={source.colorspace}:range={source.color_range}:pixel_aspect=1/1",
+    )
+    nodes = [graph.add(*description.split("=", 1)) for description in filters]
+    graph.link_nodes(entry, *nodes, graph.add("buffersink")).configure()
+    return graph

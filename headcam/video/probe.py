@@ -1,0 +1,167 @@
+"""Learn what a video holds by reading its packets. Headers lie about counts and rates."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from typing import BinaryIO
+
+import av
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from headcam.schemas.videos import Clock, Probe, Span
+from headcam.video.container import MAX_PIXELS, Packet, Reader, UnreadableVideoError, open_video
+from headcam.video.full_decode import FullDecoder, frame_ticks
+from headcam.video.picture import plausible_aspect
+from headcam.video.spans import cut_spans
+
+_NO_TIME = -(2**63)
+_STAMPS_IN_DECODE_ORDER = {"avi", "asf"}
+_BOTTOM_FIELD_FIRST = {3, 5}  # AV_FIELD_BB, AV_FIELD_BT
+_TRANSPORT_PACKET_SIZES = (188, 192, 204)
+
+
+class _PacketLog:
+    """Passes packets on and remembers their timing."""
+
+    def __init__(self, packets: Iterable[Packet]) -> None:
+        self._values = array("q")
+        self.packets = self._record(packets)
+
+    def _record(self, packets: Iterable[Packet]) -> Iterator[Packet]:
+        for packet in packets:
+            pts, dts = packet.pts, packet.dts
+            self._values.extend(
+                (
+                    _NO_TIME if pts is None else pts,
+                    _NO_TIME if dts is None else dts,
+                    packet.size,
+                    packet.is_keyframe,
+                    packet.is_discard,
+                    packet.is_corrupt,
+                )
+            )
+            yield packet
+
+    def finish(self) -> None:
+        for _ in self.packets:
+            pass
+        columns = np.frombuffer(self._values, np.int64).reshape(-1, 6).T
+        self.pts: NDArray[np.int64] = columns[0]
+        self.dts: NDArray[np.int64] = columns[1][columns[1] != _NO_TIME]
+        self.sizes: NDArray[np.int64] = columns[2]
+        self.is_key, self.is_discard, self.is_corrupt = columns[3:].astype(bool)
+
+
+def probe_video(file: BinaryIO, stamp: str) -> Probe:
+    """A bad file gives a probe with a `defect`; only a failure to read bytes raises."""
+    content_id = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+    probe, size = Probe(stamp, content_id), file.seek(0, 2)
+    try:
+        with open_video(file) as reader:
+            return _probe_stream(reader, probe, size)
+    except UnreadableVideoError as error:
+        return replace(probe, defect=str(error))
+
+
+def _probe_stream(reader: Reader, probe: Probe, file_size: int) -> Probe:
+    stream, decoder = reader.stream, reader.decoder
+    if decoder.width * decoder.height > MAX_PIXELS:
+        raise UnreadableVideoError(
+            f"frames of {decoder.width}×{decoder.height} are past the limit of "
+            f"{MAX_PIXELS // 10**6} megapixels; scale the video down"
+        )
+    clock: Clock = "exact"
+    if reader.container.format.name in _STAMPS_IN_DECODE_ORDER and decoder.has_b_frames:
+        clock = "decode-order"
+    log, first_frames = _PacketLog(reader.packets()), FullDecoder(reader, clock)
+    origin, first = _first_picture(first_frames, log)
+    log.finish()
+    if clock == "exact" and not _has_exact_times(log):
+        clock = "broken"
+
+    tick_s = stream.time_base or Fraction(1)
+    shown = np.flatnonzero((log.pts >= origin) & ~log.is_discard)
+    if clock == "exact" and len(shown):
+        shown = shown[np.argsort(log.pts[shown])]
+        times = log.pts[shown]
+        last_ticks = int(times[-1] - times[-2]) if len(times) > 1 else frame_ticks(reader)
+        duration_s = float((int(times[-1]) - origin + last_ticks) * tick_s)
+        pixels = first.width * first.height
+        spans = cut_spans(times, log.sizes[shown], log.is_key[shown], pixels, tick_s, duration_s)
+    else:
+        frames = int(np.count_nonzero(~log.is_discard))
+        duration_s = float(frames * frame_ticks(reader) * tick_s)
+        spans = (Span(None, None, None, 0.0, duration_s, frames, int(log.sizes.sum())),)
+
+    defect = None
+    if _is_truncated(reader, log, file_size):
+        defect = f"truncated: only the first {duration_s:.1f} s are there; get the file again"
+    elif reader.lost_data or first_frames.damaged_at:
+        defect = "damaged: part of the file is unreadable, the rest is kept; get the file again"
+    transposed, flipped_x, flipped_y = _orientation(first)
+    return replace(
+        probe,
+        defect=defect,
+        stream_index=stream.index,
+        codec=decoder.codec.canonical_name,
+        width=first.width,
+        height=first.height,
+        pixel_aspect=plausible_aspect(stream.sample_aspect_ratio),
+        interlaced=first.interlaced_frame,
+        bottom_field_first=decoder.field_order in _BOTTOM_FIELD_FIRST,
+        transposed=transposed,
+        flipped_x=flipped_x,
+        flipped_y=flipped_y,
+        time_base=str(tick_s),
+        clock=clock,
+        origin=origin,
+        duration_s=duration_s,
+        spans=spans,
+    )
+
+
+def _first_picture(decoder: FullDecoder, log: _PacketLog) -> tuple[int, av.VideoFrame]:
+    """The time of the first displayed frame, and the first one that is intact."""
+    origin = None
+    for timestamp, frame in decoder.frames(log.packets):
+        # A damaged start keeps its place in time. Frames that merely lack their past do not.
+        if origin is None and (frame or decoder.damaged_at):
+            origin = timestamp
+        if frame and origin is not None:
+            return origin, frame
+    raise UnreadableVideoError("no frame can be decoded; get the file again")
+
+
+def _has_exact_times(log: _PacketLog) -> bool:
+    return bool(
+        (log.pts != _NO_TIME).all()
+        and (np.diff(np.sort(log.pts)) > 0).all()
+        and (np.diff(log.dts) >= 0).all()
+        and (np.diff(log.pts[log.is_key]) > 0).all()
+    )
+
+
+def _is_truncated(reader: Reader, log: _PacketLog, file_size: int) -> bool:
+    """FFmpeg reports success at a premature end, so compare with what the file promises."""
+    stream, container = reader.stream, reader.container.format.name
+    if container == "mpegts":
+        return all(file_size % size for size in _TRANSPORT_PACKET_SIZES)
+    if container == "avi" and len(log.dts) and log.dts[-1] + 1 < 0.99 * stream.frames - 2:
+        return True
+    index = stream.index_entries
+    promised_size = index[-1].pos + index[-1].size if len(index) else 0
+    return reader.ended_early or promised_size > file_size or bool(log.is_corrupt[-1])
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Whether to transpose, then to flip left to right, and top to bottom."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    # The matrix sends (x, y) to (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
