@@ -63,7 +63,6 @@ class Probe:
     height: int = 0
     pixel_aspect: float = 1.0
     interlaced: bool = False
-    bottom_field_first: bool = False
     transposed: bool = False
     """With the two flips, which follow it: how a player orients the stored picture."""
     flipped_x: bool = False

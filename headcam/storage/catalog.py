@@ -87,7 +87,10 @@ def read_rows(workspace: Workspace) -> list[dict[str, Any]]:
 
 def _row(root: str, entry: Entry) -> dict[str, Any]:
     video = entry.video
-    return {"root": root, **vars(video.recording), **vars(video.probe), "problem": entry.problem}
+    row = {"root": root, **vars(video.recording), **vars(video.probe), "problem": entry.problem}
+    row["redacted"] = [interval._asdict() for interval in video.recording.redacted]
+    row["spans"] = [span._asdict() for span in video.probe.spans]
+    return row
 
 
 def _entry(row: dict[str, Any]) -> Entry:

@@ -11,6 +11,8 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
+from headcam.video.transport_stream import HoleFinder
+
 if TYPE_CHECKING:
     Packet = av.Packet[VideoStream]
 else:
@@ -47,6 +49,9 @@ class Reader:
         self, container: InputContainer, stream: VideoStream, log: list[tuple[int, str, str]]
     ) -> None:
         self.container, self.stream, self._log = container, stream, log
+        self._format = container.format.name
+        if self._format == "mpegts":
+            av.logging.set_level(av.logging.DEBUG)  # the only level at which it mentions breaks
         self.decoder = stream.codec_context
         self.decoder.thread_count = 1  # the engine runs one worker for each core
         self.decoder.options = {"max_pixels": str(MAX_PIXELS)}
@@ -59,20 +64,26 @@ class Reader:
 
     def packets(self) -> Iterator[Packet]:
         """The packets from here on. One that follows lost data is marked corrupt."""
+        holes = HoleFinder() if self._format == "mpegts" else None
         errors, after_loss = 0, False
         while errors < _MAX_ERRORS_IN_A_ROW:
             try:
                 self._log.clear()
                 for packet in self.container.demux(self.stream):
-                    if self._log and self._container_complained():
-                        after_loss = self.lost_data = True
-                        self.ended_early |= any(_EARLY_END.search(text) for *_, text in self._log)
+                    if self._log:
+                        after_loss |= self._heed_complaints(holes)
                     if packet.size:
+                        if holes:
+                            packet.is_corrupt = False  # FFmpeg marks the wrong one
+                            after_loss |= holes.follows_hole(packet.dts, packet.is_keyframe)
+                            self.lost_data |= holes.lost_data
                         if after_loss and not packet.is_keyframe:
                             packet.is_corrupt = True
                         errors, after_loss = 0, False
                         yield packet
                     self._log.clear()
+                return
+            except IndexError:  # av, at the end of a file whose damage looked like a new stream
                 return
             except MemoryError:
                 raise
@@ -80,9 +91,18 @@ class Reader:
                 errors += 1
                 after_loss = self.lost_data = True
 
-    def _container_complained(self) -> bool:
-        name = self.container.format.name
-        return any(level <= av.logging.ERROR and by == name for level, by, _ in self._log)
+    def _heed_complaints(self, holes: HoleFinder | None) -> bool:
+        """Whether the container has just lost data."""
+        lost = False
+        for level, author, text in self._log:
+            if author != self._format:
+                continue
+            if holes and text.startswith(f"Continuity check failed for pid {self.stream.id} "):
+                holes.suspect()
+            lost |= level <= av.logging.ERROR
+            self.ended_early |= bool(_EARLY_END.search(text))
+        self.lost_data |= lost
+        return lost
 
     def packets_from_keyframe(self, latest: int) -> Iterator[Packet]:
         """The packets from a keyframe shown at or before `latest`."""
@@ -91,7 +111,10 @@ class Reader:
         earliest = min(self.stream.start_time or 0, 0, latest) - 64 * one_second
         while True:
             # Some containers seek by decode time, others only roughly: step back until it holds.
-            self.container.seek(latest - back, stream=self.stream)
+            try:
+                self.container.seek(latest - back, stream=self.stream)
+            except av.FFmpegError as error:
+                raise CannotSeekError from error
             packets = self.packets()
             first = next((packet for packet in packets if packet.is_keyframe), None)
             if first and first.pts is not None and first.pts <= latest:

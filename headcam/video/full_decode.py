@@ -13,6 +13,7 @@ from headcam.video.container import Packet, Reader
 
 _MAX_STEP_BACK_S = 0.5
 _MAX_GAP_S = 600
+_MAX_RATE = 300  # above this, a declared rate is the time base
 _DECODER_DEPTH = 256
 
 
@@ -32,6 +33,7 @@ class FullDecoder:
         """Frames in display order, with strictly rising timestamps."""
         tick_s = self._reader.stream.time_base or Fraction(1)
         step = frame_ticks(self._reader)
+        max_step = 2 * step
         previous, shift = None, 0
         for stamp, frame in self._decode(packets):
             if previous is None:
@@ -47,6 +49,7 @@ class FullDecoder:
                     shift = timestamp - stamp
                 if timestamp <= previous:
                     continue
+                step = min(timestamp - previous, max_step)
             previous = timestamp
             yield Shown(timestamp, frame)
 
@@ -56,25 +59,25 @@ class FullDecoder:
         sent: dict[int, tuple[int | None, bool]] = {}
         decode_times: deque[int | None] = deque()
         spoilt, spoilt_before_key, key_pts = False, False, None
-        started = False
+        started = resumed = False
         for serial, packet in enumerate(chain(packets, [None])):
             if packet is None:
                 frames, _ = self._reader.decode(None)
             else:
                 pts = packet.pts
                 if packet.is_keyframe:
-                    spoilt_before_key, spoilt, key_pts = spoilt or not started, False, pts
-                    started = True
+                    spoilt_before_key, spoilt, key_pts = spoilt, False, pts
+                    started, resumed = True, not started
                 # Decoders pass pts through, so a serial number ties each frame to its packet.
                 packet.pts = serial
                 frames, sound = self._reader.decode(packet)
                 # In an open GOP, frames shown before the keyframe lean on the GOP before it.
                 leading = pts is not None and key_pts is not None and pts < key_pts
-                orphan = not started or (leading and spoilt_before_key)
+                orphan = not started or (leading and (resumed or spoilt_before_key))
                 if not sound and not orphan and not spoilt:
                     spoilt = True
                     self.damaged_at.append(pts)
-                sent[serial] = pts, sound and not spoilt and not (orphan and started)
+                sent[serial] = pts, sound and not spoilt and not (leading and spoilt_before_key)
                 sent.pop(serial - _DECODER_DEPTH, None)
                 if sound and self._clock == "decode-order":
                     decode_times.append(packet.dts)
@@ -90,5 +93,6 @@ class FullDecoder:
 
 def frame_ticks(reader: Reader) -> int:
     """The length of a frame by the declared rate; only for where timestamps do not tell."""
-    rate = reader.decoder.framerate or reader.stream.guessed_rate or 25
+    declared = (reader.decoder.framerate, reader.stream.guessed_rate, reader.stream.average_rate)
+    rate = next((rate for rate in declared if rate and rate <= _MAX_RATE), 25)
     return max(1, round(1 / (rate * (reader.stream.time_base or Fraction(1)))))

@@ -1,5 +1,6 @@
 """From a decoded frame to a JPEG that looks as a player shows the frame."""
 
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
@@ -59,6 +60,9 @@ class Renderer:
         graph = _graph(source, self._filters[source])
         graph.vpush(frame)
         picture = graph.vpull()
+        if source.interlaced:
+            with suppress(BlockingIOError):  # else that was the second field of the frame before
+                picture = graph.vpull()
         quality = self._settings.quality
         if picture.format.name == "rgb24":
             rgb = np.ascontiguousarray(picture.to_ndarray())
@@ -79,7 +83,7 @@ class Renderer:
         filters = []
         if source.interlaced:
             # The first field is the picture at the frame's timestamp, and needs no neighbours.
-            filters.append(f"field={'bottom' if probe.bottom_field_first else 'top'}")
+            filters += ["crop=iw:ih-mod(ih,2):0:0", "separatefields"]
         # Averaging is as good as bicubic for strong reductions, and over twice as fast.
         method = "area" if source.height >= 3 * height and not crops else "bicubic"
         filters += _convert(source, width, height, method, halved_chroma=not crops)

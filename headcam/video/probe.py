@@ -17,11 +17,10 @@ from headcam.video.container import MAX_PIXELS, Packet, Reader, UnreadableVideoE
 from headcam.video.full_decode import FullDecoder, frame_ticks
 from headcam.video.picture import plausible_aspect
 from headcam.video.spans import cut_spans
+from headcam.video.truncation import is_truncated
 
 _NO_TIME = -(2**63)
 _STAMPS_IN_DECODE_ORDER = {"avi", "asf"}
-_BOTTOM_FIELD_FIRST = {3, 5}  # AV_FIELD_BB, AV_FIELD_BT
-_TRANSPORT_PACKET_SIZES = (188, 192, 204)
 
 
 class _PacketLog:
@@ -59,15 +58,15 @@ class _PacketLog:
 def probe_video(file: BinaryIO, stamp: str) -> Probe:
     """A bad file gives a probe with a `defect`; only a failure to read bytes raises."""
     content_id = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
-    probe, size = Probe(stamp, content_id), file.seek(0, 2)
+    probe = Probe(stamp, content_id)
     try:
         with open_video(file) as reader:
-            return _probe_stream(reader, probe, size)
+            return _probe_stream(reader, probe, file)
     except UnreadableVideoError as error:
         return replace(probe, defect=str(error))
 
 
-def _probe_stream(reader: Reader, probe: Probe, file_size: int) -> Probe:
+def _probe_stream(reader: Reader, probe: Probe, file: BinaryIO) -> Probe:
     stream, decoder = reader.stream, reader.decoder
     if decoder.width * decoder.height > MAX_PIXELS:
         raise UnreadableVideoError(
@@ -98,7 +97,7 @@ def _probe_stream(reader: Reader, probe: Probe, file_size: int) -> Probe:
         spans = (Span(None, None, None, 0.0, duration_s, frames, int(log.sizes.sum())),)
 
     defect = None
-    if _is_truncated(reader, log, file_size):
+    if log.is_corrupt[-1] or is_truncated(reader, file, int(log.dts[-1]) if len(log.dts) else None):
         defect = f"truncated: only the first {duration_s:.1f} s are there; get the file again"
     elif reader.lost_data or first_frames.damaged_at:
         defect = "damaged: part of the file is unreadable, the rest is kept; get the file again"
@@ -112,7 +111,6 @@ def _probe_stream(reader: Reader, probe: Probe, file_size: int) -> Probe:
         height=first.height,
         pixel_aspect=plausible_aspect(stream.sample_aspect_ratio),
         interlaced=first.interlaced_frame,
-        bottom_field_first=decoder.field_order in _BOTTOM_FIELD_FIRST,
         transposed=transposed,
         flipped_x=flipped_x,
         flipped_y=flipped_y,
@@ -143,18 +141,6 @@ def _has_exact_times(log: _PacketLog) -> bool:
         and (np.diff(log.dts) >= 0).all()
         and (np.diff(log.pts[log.is_key]) > 0).all()
     )
-
-
-def _is_truncated(reader: Reader, log: _PacketLog, file_size: int) -> bool:
-    """FFmpeg reports success at a premature end, so compare with what the file promises."""
-    stream, container = reader.stream, reader.container.format.name
-    if container == "mpegts":
-        return all(file_size % size for size in _TRANSPORT_PACKET_SIZES)
-    if container == "avi" and len(log.dts) and log.dts[-1] + 1 < 0.99 * stream.frames - 2:
-        return True
-    index = stream.index_entries
-    promised_size = index[-1].pos + index[-1].size if len(index) else 0
-    return reader.ended_early or promised_size > file_size or bool(log.is_corrupt[-1])
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:

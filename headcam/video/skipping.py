@@ -114,12 +114,13 @@ def _runs(gops: list[_Gop], wanted: set[int]) -> list[list[Packet]]:
 def _decode_run(reader: Reader, run: list[Packet], wanted: set[int]) -> Iterator[av.VideoFrame]:
     decoder, key_pts = reader.decoder, run[0].pts or 0
     skips = decoder.name in _SKIPS_BY_PACKET
+    leading_wanted = min(wanted) < key_pts
     for packet in run:
         if skips:
             decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
         frames, sound = reader.decode(packet)
-        # Frames shown before the keyframe lack their references, and none of them is wanted.
-        if not sound and (packet.pts or 0) >= key_pts:
+        # Frames shown before the keyframe may lack their references.
+        if not sound and ((packet.pts or 0) >= key_pts or leading_wanted):
             raise CannotSkipError
         yield from frames
     yield from reader.decode(None)[0]

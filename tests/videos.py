@@ -1,0 +1,126 @@
+"""Test videos whose frames show their own number, and answers worked out without headcam."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+BITS = 14
+SIZE = (112, 64)
+TICK = Fraction(1, 90_000)
+H264 = ("libx264", {"preset": "veryfast", "crf": "20", "g": "12", "bf": "2"})
+
+
+def numbered_picture(number, size=SIZE, seed=0):
+    """Bars that spell the number above a moving texture, so that frames lean on each other."""
+    width, height = size
+    texture = np.random.default_rng(seed).integers(40, 216, (16, 28, 3), np.uint8)
+    picture = np.array(Image.fromarray(texture).resize(size, Image.BICUBIC))
+    picture = np.roll(picture, number, axis=1)
+    bits = (number >> np.arange(BITS)) & 1
+    picture[: height // 4] = 255 * bits[np.arange(width) * BITS // width][None, :, None]
+    return picture
+
+
+def rgb(jpg):
+    return np.asarray(Image.open(io.BytesIO(jpg)).convert("RGB"))
+
+
+def number_in(picture, upside_down=False):
+    picture = rgb(picture) if isinstance(picture, bytes) else picture
+    picture = picture[::-1, ::-1] if upside_down else picture
+    height, width = picture.shape[:2]
+    levels = picture[height // 8, ((np.arange(BITS) + 0.5) * width / BITS).astype(int)].mean(-1)
+    assert (np.abs(levels - 127) > 70).all(), "no number at the top of the picture"
+    return int(((levels > 127) << np.arange(BITS)).sum())
+
+
+def steady(frames, fps=30):
+    return [Fraction(n) / Fraction(fps) for n in range(frames)]
+
+
+def write_video(
+    path,
+    times=None,
+    *,
+    codec=H264,
+    size=SIZE,
+    fps=30,
+    seed=0,
+    pictures=None,
+    pix_fmt="yuv420p",
+    prepare=None,
+    muxer=None,
+    **colour,
+):
+    """`prepare` gets the container and the stream; `colour` goes to the RGB to YUV conversion."""
+    times = steady(60, fps) if times is None else times
+    path.parent.mkdir(parents=True, exist_ok=True)
+    in_frames = path.suffix in (".avi", ".h264", ".hevc") or codec[0].startswith("mpeg")
+    tick = 1 / Fraction(fps) if in_frames else TICK
+    with av.open(str(path), "w", container_options=muxer or {}) as container:
+        stream = container.add_stream(codec[0], Fraction(fps), dict(codec[1]))
+        stream.width, stream.height, stream.pix_fmt = *size, pix_fmt
+        stream.codec_context.time_base = stream.time_base = tick
+        stream.codec_context.thread_count = 1
+        if prepare:
+            prepare(container, stream)
+        for number, time in enumerate(times):
+            picture = pictures(number) if pictures else numbered_picture(number, size, seed)
+            frame = picture
+            if isinstance(picture, np.ndarray):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
+                frame = frame.reformat(format=pix_fmt, **{"dst_color_range": "MPEG"} | colour)
+            frame.pts, frame.time_base = round(time / tick), tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def write_audio(path):
+    with av.open(str(path), "w") as container:
+        add_silence(container, container.add_stream("aac", 8000))
+    return path
+
+
+def add_silence(container, stream):
+    frame = av.AudioFrame.from_ndarray(np.zeros((2, 8000), np.float32), "fltp", "stereo")
+    frame.sample_rate, frame.pts = 8000, 0
+    container.mux(stream.encode(frame) + stream.encode())
+
+
+def decode_all(path):
+    """Time and frame of everything that a plain decoding loop shows."""
+    with av.open(str(path)) as container:
+        stream = container.streams.best("video")
+        for frame in container.decode(stream):
+            yield frame.pts * stream.time_base, frame
+
+
+def expected_samples(times, fps):
+    """The rule, word for word: places in `times` of the frames nearest to each k/fps."""
+    places, k = [], 0
+    while (target := times[0] + k / Fraction(fps)) <= times[-1]:
+        nearest = min(range(len(times)), key=lambda place: (abs(times[place] - target), place))
+        if nearest not in places:
+            places.append(nearest)
+        k += 1
+    return places
+
+
+def packet_places(path):
+    """Position, size, time and keyframe flag of each video packet, in file order."""
+    with av.open(str(path)) as container:
+        return [
+            (p.pos, p.size, float(p.pts * p.time_base), p.is_keyframe)
+            for p in container.demux(video=0)
+            if p.size
+        ]
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
