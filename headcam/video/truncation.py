@@ -22,7 +22,7 @@ def is_truncated(reader: Reader, file: BinaryIO, last_dts: int | None) -> bool:
 
 
 def _last_box_is_cut(file: BinaryIO, size: int) -> bool:
-    start, kind = 0, b""
+    start, kind, fragmented = 0, b"", False
     while start + 16 <= size:
         file.seek(start)
         length, kind, long_length = struct.unpack(">I4sQ", file.read(16))
@@ -30,4 +30,7 @@ def _last_box_is_cut(file: BinaryIO, size: int) -> bool:
         if length < 8:
             return False
         start += length
+        fragmented |= kind == b"moof"
+    if start < size:  # a few bytes of the next fragment
+        return fragmented
     return start > size and kind in (b"mdat", b"moof")  # phones append data of their own
