@@ -44,4 +44,6 @@ def machine() -> str:
 
 def print_table(title, header, rows) -> None:
     lines = [header, ["---"] * len(header), *rows]
-    print(f"\n### {title}\n", *(f"| {' | '.join(map(str, x))} |" for x in lines), sep="\n", flush=True)
+    print(
+        f"\n### {title}\n", *(f"| {' | '.join(map(str, x))} |" for x in lines), sep="\n", flush=True
+    )

@@ -50,7 +50,9 @@ def torchcodec(video, out, width, height):
 
     torch.set_num_threads(1)
     resize = [Resize((height, width))]
-    decoder = VideoDecoder(video, dimension_order="NHWC", seek_mode="approximate", transforms=resize)
+    decoder = VideoDecoder(
+        video, dimension_order="NHWC", seek_mode="approximate", transforms=resize
+    )
     frames = (decoder[n].flip(0, 1).contiguous().numpy() for n in range(0, len(decoder), STRIDE))
     write_tar(video, out, map(jpeg, frames))
 

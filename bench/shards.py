@@ -20,7 +20,6 @@ from headcam import FrameSettings, ShardSet
 from headcam.video.picture import scaled_size
 
 JUDGED_FRAMES = 300
-REPEAT_BELOW_S = 45
 
 
 def references(video: Path, size: tuple[int, int]) -> list[np.ndarray]:
@@ -71,7 +70,7 @@ def environment(tool: str) -> dict[str, str]:
     return os.environ | ({"LD_LIBRARY_PATH": str(libraries)} if tool == "torchcodec" else {})
 
 
-def run(footage: Path, cache: Path, inputs: list[str], peers: list[str]) -> None:
+def run(footage: Path, cache: Path, inputs: list[str], peers: list[str], rounds: int) -> None:
     for name in inputs or INPUTS:
         videos, out = make_input(name, footage, cache), cache / "out"
         size = scaled_size(*INPUTS[name].size, FrameSettings())
@@ -82,10 +81,10 @@ def run(footage: Path, cache: Path, inputs: list[str], peers: list[str]) -> None
             commands[peer] = [sys.executable, "-m", "bench.peers", peer, videos, out]
             commands[peer].append("x".join(map(str, size)))
         times, verdicts = {tool: [] for tool in commands}, {}
-        for round_ in range(3):  # in turns, so that a slow minute of the machine hits all alike
+        for round_ in range(
+            rounds
+        ):  # in turns, so that a slow minute of the machine hits all alike
             for tool, command in commands.items():
-                if round_ and times[tool][0] > REPEAT_BELOW_S:
-                    continue
                 shutil.rmtree(out, ignore_errors=True)
                 times[tool].append(seconds(command, env=environment(tool)))
                 if not round_:

@@ -27,7 +27,9 @@ def stripes(signal, size, matrix, full_range, bits=8):
     frame = av.VideoFrame(*size, "yuv420p" if bits == 8 else "yuv420p10le")
     for plane, values in zip(frame.planes, codes, strict=True):
         pixels = np.frombuffer(plane, f"<u{-(-bits // 8)}").reshape(plane.height, -1)
-        pixels[:, : plane.width] = values.round()[np.arange(plane.width) * len(values) // plane.width]
+        pixels[:, : plane.width] = values.round()[
+            np.arange(plane.width) * len(values) // plane.width
+        ]
     return frame
 
 

@@ -95,7 +95,9 @@ def test_any_stream_gives_the_frames_of_a_plain_decode(
 
 
 @given(cut=st.integers(1, 40), codec=encoders(), fps=RATES, span=st.sampled_from([10, 1000]))
-def test_frames_hidden_by_an_edit_list_are_not_samples(tmp_path, span_frames, cut, codec, fps, span):
+def test_frames_hidden_by_an_edit_list_are_not_samples(
+    tmp_path, span_frames, cut, codec, fps, span
+):
     span_frames(span)
     times = [time - Fraction(cut, 30) for time in steady(90)]
     path = write_video(tmp_path / "cut.mp4", times, codec=codec)

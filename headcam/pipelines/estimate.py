@@ -11,7 +11,7 @@ from headcam.storage.frame_store import StoredPiece
 from headcam.video.picture import scaled_size
 
 # JPEG quality and bytes for each pixel, from headcam footage at a short side of 256.
-_BYTES_PER_PIXEL = {1: 0.025, 50: 0.095, 75: 0.14, 90: 0.23, 95: 0.32, 100: 0.66}
+_BYTES_PER_PIXEL = {1: 0.026, 50: 0.095, 75: 0.136, 90: 0.22, 95: 0.313, 100: 0.6}
 
 
 def estimate_bytes(

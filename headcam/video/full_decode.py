@@ -34,6 +34,7 @@ class FullDecoder:
         tick_s = self._reader.stream.time_base or Fraction(1)
         step = frame_ticks(self._reader)
         max_step = 2 * step
+        max_back, max_gap = _MAX_STEP_BACK_S / tick_s, float(_MAX_GAP_S / tick_s)
         previous, shift = None, 0
         for stamp, frame in self._decode(packets):
             if previous is None:
@@ -42,8 +43,7 @@ class FullDecoder:
                 timestamp = previous + step
             else:
                 timestamp = stamp + shift
-                jump_s = (timestamp - previous) * tick_s
-                if self._clock != "exact" and not -_MAX_STEP_BACK_S <= jump_s <= _MAX_GAP_S:
+                if self._clock != "exact" and not -max_back <= timestamp - previous <= max_gap:
                     # The clock was reset, as in joined files. A player just plays on.
                     timestamp = previous + step
                     shift = timestamp - stamp
