@@ -5,12 +5,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from bench import memory, shards
+from bench import jobs, memory, shards
 from bench.inputs import INPUTS
 from bench.measure import machine
 from bench.peers import PEERS
 
-SUITES = ("shards", "memory")
+SUITES = ("shards", "memory", "jobs")
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("--footage", type=Path, required=True, help="a folder of real .mp4 files")
@@ -31,5 +31,7 @@ print(f"{machine()}, ffmpeg {version}")
 suites = options.suite or SUITES
 if "shards" in suites:
     shards.run(options.footage, options.cache, options.input, options.peer, options.rounds)
+if "jobs" in suites:
+    jobs.run(options.footage, options.cache)
 if "memory" in suites:
     memory.run(options.footage, options.cache)

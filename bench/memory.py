@@ -28,7 +28,7 @@ def pack_many(folder: Path, frames: int) -> None:
         with store.new_unit([str(unit)]) as writer:
             for frame in range(part * FRAMES_IN_UNIT, (part + 1) * FRAMES_IN_UNIT):
                 writer.add_frame(frame / 5, b"picture!")
-            writer.end_piece(str(unit), [])
+            writer.end_piece(str(unit), f"{number:016x}", [])
         pieces.append((Video(recording, Probe("", f"{number:016x}")), writer.pieces[0]))
     started = time.perf_counter()
     with Runner(progress=False) as runner:

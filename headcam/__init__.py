@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0.dev0"
 
 if TYPE_CHECKING:
+    from headcam.jobs.slurm import Allocation as Allocation
+    from headcam.jobs.slurm import submit as submit
+    from headcam.pipelines.clean import plan_clean as plan_clean
     from headcam.pipelines.make_shards import make_shards as make_shards
+    from headcam.pipelines.status import workspace_status as workspace_status
     from headcam.pipelines.verify_shards import verify_shards as verify_shards
     from headcam.schemas.errors import HeadcamError as HeadcamError
     from headcam.schemas.settings import FrameSettings as FrameSettings
@@ -16,13 +20,17 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that reading shards does not import a video decoder.
 _HOMES = {
+    "Allocation": "jobs.slurm",
     "FrameSettings": "schemas.settings",
     "HeadcamError": "schemas.errors",
     "Sample": "shards.shard_set",
     "ShardSet": "shards.shard_set",
     "Source": "schemas.settings",
     "make_shards": "pipelines.make_shards",
+    "plan_clean": "pipelines.clean",
+    "submit": "jobs.slurm",
     "verify_shards": "pipelines.verify_shards",
+    "workspace_status": "pipelines.status",
 }
 __all__ = list(_HOMES)
 

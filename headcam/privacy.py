@@ -1,9 +1,24 @@
 """Switches that keep our dependencies from calling out. Set them before those are imported."""
 
 import os
-import secrets
 import site
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+
+_REAL_HOME = "HEADCAM_REAL_HOME"
+
+
+@contextmanager
+def switched(switches: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in switches if name in os.environ}
+    os.environ.update(switches)
+    try:
+        yield
+    finally:
+        for name in switches:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def keep_s3_clients_local() -> None:
@@ -19,14 +34,27 @@ def quiet_ray() -> dict[str, str]:
     }
 
 
-def own_ray(home: Path, token: str | None = None, one_machine: bool = True) -> dict[str, str]:
+def ray_client(token: str, one_machine: bool = True) -> dict[str, str]:
+    """For a process that connects to a Ray that we started."""
+    return quiet_ray() | {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": token,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if one_machine else "1",  # 0 binds to loopback
+    }
+
+
+def own_ray(home: Path, token: str, one_machine: bool = True) -> dict[str, str]:
     """For the processes of a Ray that we start. `home` is an empty, private folder."""
     # A head asks the cloud metadata addresses who hosts it, unless its home has this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return quiet_ray() | {
+    return ray_client(token, one_machine) | {
         "HOME": str(home),
+        _REAL_HOME: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),  # packages from `pip install --user`
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": token or secrets.token_hex(32),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if one_machine else "1",  # 0 binds to loopback
     }
+
+
+def restore_home() -> None:
+    """In a Ray worker, which needs the user's caches and credentials."""
+    if home := os.environ.get(_REAL_HOME):
+        os.environ["HOME"] = home

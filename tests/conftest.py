@@ -2,12 +2,13 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 from headcam.video import spans
-from tests.helpers import shard
-from tests.videos import steady, write_video
+from tests.helpers import Job, shard
+from tests.videos import numbered_picture, steady, write_video
 
 settings.register_profile(
     "quick",
@@ -50,6 +51,22 @@ def three_videos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def three_sharded(three_videos, tmp_path_factory):
     return shard(three_videos, tmp_path_factory.mktemp("three-workspace"))
+
+
+@pytest.fixture(scope="session")
+def heavy(tmp_path_factory):
+    """A job of eight units and 64 shards, long enough to be interrupted."""
+    folder = tmp_path_factory.mktemp("heavy")
+    picture, fast = numbered_picture(0, (640, 480)), ("libx264", {"preset": "ultrafast", "g": "60"})
+    for n in range(8):
+        write_video(
+            folder / f"{'SA'[n % 2]}_20200215_0614_0{n}.mp4",
+            steady(180),
+            codec=fast,
+            size=(640, 480),
+            pictures=lambda frame, n=n: np.roll(picture, 9 * n + frame, axis=1),
+        )
+    return Job(folder, tmp_path_factory.mktemp("heavy-reference"))
 
 
 @pytest.fixture

@@ -1,9 +1,17 @@
 import csv
 import hashlib
 import json
+import os
+import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
 
 from headcam import FrameSettings, ShardSet, Source, make_shards
 from headcam.schemas.videos import Recording, Video
@@ -55,6 +63,62 @@ def cli(*arguments, expect=0, **options):
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == expect, result.stdout + result.stderr
     return result
+
+
+class Job:
+    """One `headcam shards` call, with the bytes that a clean run of it gives."""
+
+    FRAMES = FrameSettings(fps=30, short_side=64)
+
+    def __init__(self, videos, scratch):
+        self.videos = videos
+        self.clean_bytes = digests(Path(self.run(scratch).path))
+
+    def run(self, workspace, videos=None, **options):
+        options = {"frames": self.FRAMES, "workers": 2} | options
+        return shard(videos or self.videos, workspace, "saycam", **options)
+
+    def arguments(self, workspace, *more, videos=None):
+        options = ("--dataset", "saycam", "--fps", 30, "--short-side", 64, "-w", workspace)
+        return list(map(str, ("shards", videos or self.videos, *options, *more)))
+
+    def start(self, workspace, *more, env=None):
+        """In a session of its own, so that all its processes can be found."""
+        return subprocess.Popen(
+            [*HEADCAM, *self.arguments(workspace, *more)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+
+    def is_right(self, workspace):
+        return digests(workspace / "shards" / "saycam") == self.clean_bytes
+
+
+def wait_for(condition, timeout_s=120, every_s=0.002):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(every_s)
+    return result
+
+
+def survivors(driver):
+    """The live processes that a driver from `Job.start` has started, at any depth."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) == driver.pid and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def require_programs(*names):
+    if absent := [name for name in names if not shutil.which(name)]:
+        reason = f"needs {', '.join(absent)}; tests/install-services.sh installs them"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 
 def cli_json(*arguments, **options):

@@ -1,11 +1,12 @@
 """The `headcam` command. Heavy libraries load only in the command that needs them."""
 
+import signal
 from typing import Annotated
 
 import typer
 
 import headcam
-from headcam.cli import shards
+from headcam.cli import jobs, shards
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -15,8 +16,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (shards.demo, shards.shards, shards.verify):
+for command in (shards.demo, shards.shards, shards.verify, jobs.status, jobs.clean):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)
 
 
 def _print_version(asked: bool) -> None:
@@ -35,4 +37,6 @@ def _options(
 
 
 def main() -> None:
+    # Schedulers stop a job with SIGTERM. As with Ctrl-C, workers and locks are then let go.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="headcam")

@@ -86,6 +86,8 @@ class Pool:
     def _take(self, worker: Worker, reply: Reply) -> list[tuple[Task, Reply]]:
         if worker not in self._work_held:
             return []
+        if reply.kind == "fatal":
+            raise reply.value
         task, _ = self._busy.pop(worker, (None, 0))
         if reply.kind != "crashed":
             self._called.discard(worker)

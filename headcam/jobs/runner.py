@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -16,8 +16,9 @@ from headcam.jobs.pool import Pool, Task
 from headcam.jobs.progress import show_progress
 from headcam.jobs.stage import Failure, Needs, Result, Stage, Unit
 from headcam.jobs.tally import Tally, save_tally
-from headcam.schemas.errors import UsageError
+from headcam.schemas.errors import UsageError, require_extra
 from headcam.schemas.settings import EngineName, require_choice, require_range
+from headcam.storage.folders import Folder, LocalFolder
 
 ATTEMPTS = 3
 _SAVE_TALLY_EVERY_S = 1.0
@@ -32,9 +33,13 @@ class Runner:
         workers: int | None = None,
         progress: bool = True,
         tallies: Path | None = None,
+        shared: Sequence[Folder] = (),
     ) -> None:
-        self._engine_name = engine or "local"
+        self._engine_name = engine or ("ray" if os.environ.get("RAY_ADDRESS") else "local")
         require_choice("engine", self._engine_name, get_args(EngineName))
+        if self._engine_name == "ray":
+            require_extra("ray", "cluster")
+        self._shared_paths = [folder.path for folder in shared if isinstance(folder, LocalFolder)]
         if workers is not None:
             require_range("--workers", workers, 1, 100_000)
         self._workers, self._progress, self._tallies = workers, progress, tallies
@@ -67,6 +72,8 @@ class Runner:
         """
         tally = Tally(stage.name, stage.measure, done, 0, remaining)
         self.record(tally)
+        if remaining:
+            self._pool_for(stage.needs)  # before the clock starts that the speed is taken from
         with ExitStack() as stack:
             shows = self._progress and remaining
             refresh = stack.enter_context(show_progress(tally)) if shows else lambda: None
@@ -119,8 +126,6 @@ class Runner:
         return Task(unit, stage.time_limit_s(unit) * self._patience)
 
     def _retries(self, stage: Stage[Unit, Result], task: Task, reply: Reply) -> list[Task]:
-        if reply.kind == "fatal":
-            raise reply.value
         if reply.kind == "done":
             return []
         if len(parts := stage.split(task.unit)) > 1:
@@ -130,8 +135,12 @@ class Runner:
         return []
 
     def _pool_for(self, needs: Needs) -> Pool:
-        if not self._engine:
-            self._engine = LocalEngine(self._workers)
+        if not self._engine and self._engine_name == "ray":
+            from headcam.jobs.ray_engine import RayEngine
+
+            self.say("Connecting to Ray.")
+            self._engine = RayEngine(self._workers, self._shared_paths)
+        self._engine = self._engine or LocalEngine(self._workers)
         if self._pool and self._pool.needs != needs:
             self._pool.stop()
             self._pool = None

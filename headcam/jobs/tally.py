@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from headcam.storage.atomic import write_if_changed
@@ -26,19 +26,34 @@ class Tally:
         self.done += amount * (not failed)
 
 
-def read_tallies(path: Path) -> list[Tally]:
-    with suppress(FileNotFoundError, ValueError, TypeError):
-        return [Tally(**fields) for fields in json.loads(path.read_bytes())]
-    return []
+def read_tallies(path: Path) -> tuple[bool, list[Tally]]:
+    """Whether the job ran to its end, and its stages."""
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        saved = json.loads(path.read_bytes())
+        return bool(saved["finished"]), [Tally(**fields) for fields in saved["stages"]]
+    return False, []
 
 
 def save_tally(path: Path, tally: Tally) -> None:
     """Once a stage has work left, what later stages did before is out of date."""
-    tallies = {known.stage: known for known in read_tallies(path)}
+    finished, stages = read_tallies(path)
     # Sums of floats depend on their order, and a repeat run should rewrite nothing.
-    amounts = (abs(round(float(x), 6)) for x in (tally.done, tally.failed, tally.remaining))
-    saved = tallies[tally.stage] = Tally(tally.stage, tally.measure, *amounts)
-    kept = list(tallies.values())
-    if saved.remaining:
-        del kept[kept.index(saved) + 1 :]
-    write_if_changed(path, json.dumps([asdict(known) for known in kept]).encode())
+    amounts = {name: abs(round(float(getattr(tally, name)), 6)) for name in _AMOUNTS}
+    tally = replace(tally, **amounts)  # type: ignore[arg-type]
+    stages = list(({known.stage: known for known in stages} | {tally.stage: tally}).values())
+    if tally.remaining:
+        finished, stages = False, stages[: stages.index(tally) + 1]
+    _write(path, finished, stages)
+
+
+def save_ending(path: Path, finished: bool) -> None:
+    if stages := read_tallies(path)[1]:
+        _write(path, finished, stages)
+
+
+def _write(path: Path, finished: bool, stages: list[Tally]) -> None:
+    saved = {"finished": finished, "stages": [asdict(tally) for tally in stages]}
+    write_if_changed(path, json.dumps(saved).encode())
+
+
+_AMOUNTS = ("done", "failed", "remaining")

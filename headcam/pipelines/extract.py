@@ -74,7 +74,7 @@ class Extract:
             frames = SpanFrames(file, piece.video, piece.span, self.settings)
             for frame in frames:
                 writer.add_frame(*frame)
-        writer.end_piece(piece.name, frames.damaged_s)
+        writer.end_piece(piece.name, piece.video.probe.content_id, frames.damaged_s)
 
     def _require_unchanged(self, video: Video) -> None:
         """Frames are stored under the hash of the old bytes, so they must come from those."""
@@ -114,6 +114,9 @@ def extract_frames(
                 decoded_s += _hours(unit) * 3600
             elif not outcome.crashed or unit[0].video.recording.video not in failures:
                 failures[unit[0].video.recording.video] = outcome
+
+    if missing:
+        work.store.pieces()  # brings its ledger up to date, so that a repeat run finds it so
 
     kept: list[tuple[Video, StoredPiece]] = []
     damaged_s: dict[str, list[float]] = {}
@@ -157,7 +160,8 @@ def _units(pieces: list[Piece]) -> Iterator[list[Piece]]:
     group: list[Piece] = []
     filled = 0
     for piece in sorted(pieces, key=lambda piece: -(piece.pixels // (4 * SPAN_PIXELS))):
-        if group and filled + piece.pixels > target:
+        is_whole_video = piece.span.start is None and piece.span.end is None
+        if group and (filled + piece.pixels > target or not is_whole_video):
             yield group
             group, filled = [], 0
         group.append(piece)

@@ -1,7 +1,10 @@
 """The main job: videos → catalog → frames → shard set."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from headcam.jobs.job import open_job
 from headcam.jobs.runner import Runner
 from headcam.pipelines.catalog import Selection, select_videos
 from headcam.pipelines.estimate import estimate_bytes
@@ -21,7 +24,7 @@ from headcam.shards.staging import require_replaceable
 from headcam.sources.find import find_recordings
 from headcam.storage.catalog import Catalog
 from headcam.storage.disk import require_room
-from headcam.storage.folders import LocalFolder, folder_at
+from headcam.storage.folders import Folder, LocalFolder, folder_at
 from headcam.storage.frame_store import DamagedUnitError, FrameStore
 from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
@@ -69,14 +72,15 @@ def make_shards(
     require_set_name(name)
     require_seed(seed)
     space = Workspace.at(workspace)
-    target, job = folder_at(out or space.shards) / name, f"shards-{name}"
-    runner = Runner(engine, workers, progress, space.job_tallies(job))
+    target = folder_at(out or space.shards) / name
     listing = find_recordings(source, seed, space.root)
     settings = {"dataset": source.dataset, "child": source.child, **asdict(frames), "seed": seed}
     settings["hours"] = source.hours and float(source.hours)
 
-    waiting = f"Another run is making {name} in {space.root}. Waiting for it."
-    with locked(space.job_lock(job), lambda: runner.say(waiting)), runner:
+    with (
+        open_job(space, f"shards-{name}", [listing.folder], engine, workers, progress) as runner,
+        _claim(target, runner) if out else nullcontext(),
+    ):
         require_replaceable(target)
         present = [*listing.videos, *(video for video, _ in listing.skipped)]
         catalog = Catalog(space, str(listing.folder), present)
@@ -120,6 +124,14 @@ def make_shards(
         problems=sorted(bad + selection.copies),
         notes=listing.notes,
     )
+
+
+def _claim(target: Folder, runner: Runner) -> AbstractContextManager[None]:
+    """Outside the workspace, runs in other workspaces may want the same set."""
+    if not isinstance(target, LocalFolder):
+        return nullcontext()
+    lock = Path(target.parent.path, f".{target.name}.lock")
+    return locked(lock, lambda: runner.say(f"Another run is writing {target}. Waiting for it."))
 
 
 def _record_problems(selection: Selection, extracted: Extracted, catalog: Catalog) -> list[Problem]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
@@ -20,6 +19,7 @@ from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Video
+from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.layout import microseconds, shard_bounds, shuffle_ranks
 from headcam.shards.manifest import Manifest, read_manifest
 from headcam.shards.staging import Staging
@@ -42,9 +42,8 @@ class VideoText(NamedTuple):
     @classmethod
     def of(cls, video: Video) -> "VideoText":
         meta = json.dumps({name: getattr(video.recording, name) for name in _META_FIELDS})
-        # The hash, unlike the file name, says nothing about the child.
-        key_start = f"{video.recording.dataset}_{video.probe.content_id[:16]}_"
-        return cls(key_start, f'{meta[:-1]}, "time_s": '.encode())
+        start = key_start(video.recording.dataset, video.probe.content_id)
+        return cls(start, f'{meta[:-1]}, "time_s": '.encode())
 
 
 class ShardPlan(NamedTuple):
@@ -88,7 +87,11 @@ class WriteShard:
             jpg = os.pread(files[unit], size, offset)
             if xxhash.xxh3_64_intdigest(jpg) != checksum:
                 raise DamagedUnitError(unit)
-            yield f"{video.key_start}{stamp:011d}", jpg, b"%b%a}" % (video.json_start, time_s)
+            yield (
+                video.key_start + str(stamp).zfill(TIME_DIGITS),
+                jpg,
+                b"%b%a}" % (video.json_start, time_s),
+            )
 
 
 class Packed(NamedTuple):
@@ -194,8 +197,11 @@ class _View:
         units = {n: self._units[n] for n in rows["unit"].tolist()}
         return ShardPlan(number, rows, units, {n: self._texts[n] for n in rows["video"].tolist()})
 
-    def index_columns(self, shards: list[NDArray[np.void]]) -> Iterator[pa.Table]:
-        types = {"video": pa.string(), "subject": pa.string(), "age_days": pa.int32()}
-        videos = pa.Table.from_pylist([vars(v.recording) for v in self.videos], pa.schema(types))
+    def index_columns(self, shards: list[NDArray[np.void]]) -> Iterator[dict[str, Any]]:
+        by_video = {
+            name: np.array([getattr(video.recording, name) for video in self.videos], object)
+            for name in ("video", "subject", "age_days")
+        }
         for rows in shards:
-            yield videos.take(rows["video"]).append_column("time_s", pa.array(rows["time_s"]))
+            columns = {name: values[rows["video"]].tolist() for name, values in by_video.items()}
+            yield columns | {"time_s": rows["time_s"]}

@@ -1,6 +1,5 @@
 """Check a shard set against its manifest and, if asked, against the videos."""
 
-import importlib.util
 import random
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.schemas.errors import HeadcamError, missing_extra
+from headcam.schemas.errors import HeadcamError, require_extra
 from headcam.schemas.settings import EngineName, Location, require_range
 from headcam.shards.check import Finding, check_file, check_shard
 from headcam.shards.index import open_index
@@ -52,12 +51,12 @@ def verify_shards(
 ) -> VerifySummary:
     """Check every byte and index row. With `source`, decord also re-reads `samples` frames."""
     require_range("--samples", samples, 1, 100_000)
-    if source is not None and not importlib.util.find_spec("decord"):
-        raise missing_extra("decord", "verify")
+    if source is not None:
+        require_extra("decord", "verify")
     folder = folder_at(shards)
     manifest = read_manifest(folder)
     summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames)
-    with Runner(engine, workers, progress) as runner:
+    with Runner(engine, workers, progress, shared=[folder]) as runner:
         _check_files(folder, manifest, summary, runner)
         if source is not None and summary.ok:
             _check_source(ShardSet(shards), folder_at(source), samples, summary, runner)

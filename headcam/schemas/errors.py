@@ -1,5 +1,7 @@
 """Errors meant for the user. Each message names the file, the cause and the cure."""
 
+from importlib.util import find_spec
+
 
 class HeadcamError(Exception):
     """The work cannot go on. The command line prints the message and exits with 1."""
@@ -9,8 +11,9 @@ class UsageError(HeadcamError):
     """The call itself is wrong. The command line exits with 2."""
 
 
-def missing_extra(package: str, extra: str) -> HeadcamError:
-    return HeadcamError(
-        f"This needs {package}, which is not installed. "
-        f"In the headcam folder, run: pip install '.[{extra}]'"
-    )
+def require_extra(package: str, extra: str) -> None:
+    if not find_spec(package):
+        raise HeadcamError(
+            f"This needs {package}, which is not installed. "
+            f"In the headcam folder, run: pip install '.[{extra}]'"
+        )

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
@@ -18,6 +17,7 @@ from headcam.shards.manifest import INDEX, MANIFEST, FileEntry, Manifest, shard_
 from headcam.shards.tar import BLOCK, END_OF_ARCHIVE, encode_record
 from headcam.storage.atomic import UNFINISHED, writing
 from headcam.storage.folders import Folder, is_hidden
+from headcam.storage.tables import table_from_columns
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Staging:
             file.write(json.dumps(receipt).encode())
 
     def publish(
-        self, frames: Iterator[pa.Table], settings: dict[str, Any], counts: dict[str, Any]
+        self, frames: Iterator[dict[str, Any]], settings: dict[str, Any], counts: dict[str, Any]
     ) -> Manifest:
         """`frames` gives, shard by shard, the index columns that describe the frames."""
         sizes, shards = self._set.entries(), []
@@ -76,12 +76,15 @@ class Staging:
             pq.ParquetWriter(file, index.SCHEMA, compression="zstd") as writer,
         ):
             for number, described in enumerate(frames):
-                size = sizes[shard_name(self.name, number)]
+                if not (size := sizes.get(shard_name(self.name, number))):
+                    raise HeadcamError(
+                        f"Shard {number} is not in {self._set} after it was written. Check that "
+                        "every node sees that folder and that no other run writes this set."
+                    )
                 columns = json.loads(self._receipts.read(f"{number}-{size}.json"))
                 shards.append(FileEntry(**columns.pop("file")))
-                columns["shard"] = pa.repeat(shards[-1].name, len(described))
-                columns |= dict(zip(described.column_names, described.columns, strict=True))
-                writer.write_table(pa.Table.from_pydict(columns, index.SCHEMA))
+                columns["shard"] = [shards[-1].name] * shards[-1].frames
+                writer.write_table(table_from_columns(columns | described, index.SCHEMA))
         with self._set.open(INDEX) as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             index_file = FileEntry(INDEX, sum(s.frames for s in shards), file.tell(), digest)

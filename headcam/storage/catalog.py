@@ -13,7 +13,7 @@ from headcam.schemas import versions
 from headcam.schemas.videos import Interval, Probe, Recording, Span, Video
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.locks import locked
-from headcam.storage.tables import read_table, rows_bytes, versioned_schema
+from headcam.storage.tables import read_table, table_bytes, versioned_schema
 from headcam.storage.workspace import Workspace
 
 _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
@@ -66,7 +66,7 @@ class Catalog:
             rows += [_row(self._root, self._entries[name]) for name in self._changed]
             rows.sort(key=lambda row: (row["video"], row["root"]))
             write_if_changed(workspace.problems, _problems_csv(rows))
-            write_if_changed(workspace.catalog, rows_bytes(rows, SCHEMA))
+            write_if_changed(workspace.catalog, table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
         self._changed.clear()
         self._needs_saving = False
 

@@ -6,6 +6,7 @@ end, and `UNIT.parquet`, which is written last and says where each one is.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,10 +23,10 @@ from headcam.schemas.fingerprint import fingerprint
 from headcam.storage.atomic import atomic_file, write_if_changed
 from headcam.storage.folders import LocalFolder
 from headcam.storage.tables import (
-    arrow_column,
     numpy_column,
     read_table,
     table_bytes,
+    table_from_columns,
     versioned_schema,
 )
 from headcam.storage.workspace import Workspace
@@ -39,6 +40,7 @@ _PIECES_KEY = b"headcam.pieces"
 
 class StoredPiece(NamedTuple):
     piece: str
+    content_id: str
     unit: str
     first_row: int
     frames: int
@@ -62,9 +64,11 @@ class UnitWriter:
         self.rows.append((time_s, self._offset, len(jpg), xxhash.xxh3_64_intdigest(jpg)))
         self._offset += len(jpg)
 
-    def end_piece(self, piece: str, damaged_s: list[float]) -> None:
+    def end_piece(self, piece: str, content_id: str, damaged_s: list[float]) -> None:
         frames, size = len(self.rows) - self._piece_row, self._offset - self._piece_offset
-        self.pieces.append(StoredPiece(piece, self._name, self._piece_row, frames, size, damaged_s))
+        self.pieces.append(
+            StoredPiece(piece, content_id, self._name, self._piece_row, frames, size, damaged_s)
+        )
         self._piece_row, self._piece_offset = len(self.rows), self._offset
 
 
@@ -85,10 +89,10 @@ class FrameStore:
             writer = UnitWriter(name, jpegs)
             yield writer
         rows = np.array(writer.rows, FRAME)
-        columns = [arrow_column(rows[column]) for column in _SCHEMA.names]
+        columns = {column: rows[column] for column in _SCHEMA.names}
         schema = _SCHEMA.with_metadata({**_SCHEMA.metadata, _PIECES_KEY: json.dumps(writer.pieces)})
         with atomic_file(self._table_path(name)) as file:
-            file.write(table_bytes(pa.Table.from_arrays(columns, schema=schema)))
+            file.write(table_bytes(table_from_columns(columns, schema)))
 
     def _table(self, unit: str) -> pa.Table:
         path, table = self._table_path(unit), None
@@ -106,6 +110,13 @@ class FrameStore:
             rows[name] = numpy_column(table[name])
         return rows
 
+    def files(self) -> Iterator[tuple[str, Path]]:
+        """Each unit's name with each of its files, whole or not. Tables come first."""
+        for suffix in ("parquet", "jpegs"):
+            for path in sorted(self.workspace.frames.glob(f"*.{suffix}")):
+                if re.fullmatch("[0-9a-f]{32}", path.stem):
+                    yield path.stem, path
+
     def discard(self, unit: str) -> None:
         self._table_path(unit).unlink(missing_ok=True)
         self.jpegs_path(unit).unlink(missing_ok=True)
@@ -116,7 +127,7 @@ class FrameStore:
         known, ledger = self._read_ledger(), {}
         for name in sorted(sizes):
             unit, _, suffix = name.partition(".")
-            if suffix != "parquet":
+            if suffix != "parquet" or f"{unit}.jpegs" not in sizes:
                 continue
             table_size, pieces = known.get(unit, (None, []))
             if table_size != sizes[name]:

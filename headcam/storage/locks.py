@@ -1,5 +1,6 @@
 """Locks that hold across machines without `flock`, which NFS and Lustre mounts often lack."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,3 +28,15 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
         yield
     finally:
         lease.release()
+
+
+def is_held(path: Path) -> bool:
+    try:
+        if time.time() - path.stat().st_mtime > 2 * LEASE_S:
+            return False
+        with SoftFileLease(path, lease_duration=LEASE_S, timeout=0.1):
+            return False
+    except FileNotFoundError:
+        return False
+    except (Timeout, PermissionError):
+        return True

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, cast
 import fsspec
 
 from headcam import privacy
-from headcam.schemas.errors import HeadcamError, UsageError, missing_extra
+from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.storage.atomic import writing
 from headcam.storage.folders import FileState, Folder, is_hidden
 
@@ -43,7 +43,7 @@ class RemoteFolder:
             files, path = fsspec.url_to_fs(self.url)
         except ImportError as error:
             if self.url.startswith("s3"):
-                raise missing_extra("s3fs", "s3") from error
+                require_extra("s3fs", "s3")
             raise HeadcamError(f"Cannot open {self.url}: {error}") from error
         except ValueError as error:
             raise UsageError(f"Cannot open {self.url}: {error}. Check the URL.") from error

@@ -1,6 +1,6 @@
 """Parquet files that carry their format version."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,10 +23,6 @@ def table_bytes(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def rows_bytes(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> bytes:
-    return table_bytes(pa.Table.from_pylist(rows, schema))
-
-
 def open_table(data: bytes | BinaryIO, schema: pa.Schema, name: object) -> pq.ParquetFile:
     """Raises `pyarrow.ArrowException` or `OSError` for a damaged file."""
     file = pq.ParquetFile(pa.BufferReader(data) if isinstance(data, bytes) else data)
@@ -44,10 +40,18 @@ def read_table(data: bytes, schema: pa.Schema, name: object) -> pa.Table | None:
     return table if table.column_names == schema.names else None
 
 
-# `pa.array` and `to_numpy` import pandas where it is installed: 0.3 s and 50 MB in each worker.
-def arrow_column(numbers: NDArray[Any]) -> pa.Array:
-    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+def table_from_columns(columns: Mapping[str, Any], schema: pa.Schema) -> pa.Table:
+    """Each column is a list, or a NumPy array of numbers of the schema's type."""
+    return pa.Table.from_arrays([_column(columns[f.name], f.type) for f in schema], schema=schema)
+
+
+# `pa.array` and `to_numpy` import pandas wherever it is installed, which would cost each worker
+# 0.25 s and 50 MB. These two keep numbers away from them.
+def _column(values: Any, kind: pa.DataType) -> pa.Array:
+    if not isinstance(values, np.ndarray):
+        return pa.array(values, kind)
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(kind, len(values), [None, buffer])
 
 
 def numpy_column(numbers: pa.ChunkedArray) -> NDArray[Any]:

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from headcam.schemas.errors import UsageError
+from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.settings import Location
+from headcam.storage.atomic import UNFINISHED
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,17 @@ class Workspace:
             raise UsageError(f"The workspace {root} is a file. Give -w a folder.")
         return cls(root)
 
+    @classmethod
+    def existing(cls, location: Location) -> "Workspace":
+        workspace = cls.at(location)
+        if not any(
+            path.exists() for path in (workspace.bookkeeping, workspace.catalog, workspace.slurm)
+        ):
+            raise HeadcamError(
+                f"{workspace.root} is not a workspace. Give -w the one that `headcam shards` used."
+            )
+        return workspace
+
     @property
     def catalog(self) -> Path:
         return self.root / "catalog.parquet"
@@ -41,9 +53,27 @@ class Workspace:
         return self.root / "shards"
 
     @property
+    def slurm(self) -> Path:
+        return self.root / "slurm"
+
+    @property
     def bookkeeping(self) -> Path:
         """Locks, tallies and caches. Nothing in it is needed once no run is active."""
         return self.root / ".headcam"
+
+    def jobs(self) -> list[str]:
+        return sorted(
+            {
+                path.stem
+                for path in self.bookkeeping.glob("jobs/*")
+                if path.suffix in (".json", ".lock")
+            }
+        )
+
+    def unfinished_files(self) -> list[Path]:
+        """Being written, or left by a process that was killed."""
+        folders = (self.root, self.frames, self.bookkeeping, self.bookkeeping / "jobs")
+        return [path for f in folders for path in f.glob(f".*{UNFINISHED}") if path.is_file()]
 
     def job_lock(self, job: str) -> Path:
         return self.bookkeeping / "jobs" / f"{job}.lock"

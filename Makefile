@@ -1,0 +1,66 @@
+# Each target installs what it needs into .venv on first use.
+PYTHON ?= python3
+DATASET ?= saycam
+VIDEOS ?= data/$(DATASET)
+WORKSPACE ?= workspace
+FOOTAGE ?= $(HEADCAM_TEST_DATA)/footage
+
+BIN := .venv/bin
+installed = .venv/installed-$(1)
+# Values reach the shell through the environment, so that spaces and quotes in paths stay text.
+export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE
+
+.PHONY: help demo shards setup lint test test-e2e bench constraints
+.PRECIOUS: $(call installed,%)
+
+help:
+	@echo 'make demo       shard and verify sample recordings'
+	@echo 'make shards     CHILD=S|A|Y|SAY, or DATASET=kinetics|ego4d|folder'
+	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
+	@echo 'make test       lint, types and tests'
+	@echo 'make test-e2e   the slow tests: several Ray nodes, SLURM, S3'
+	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
+	@echo 'make setup      .venv with every extra and the development tools'
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "headcam needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+$(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
+	@echo 'Installing headcam ($*) into .venv' >&2
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
+		-e '.$(if $(filter core,$*),,[$*])' >&2
+	@touch $@
+
+demo: $(call installed,core)
+	@$(BIN)/headcam demo
+
+shards: $(call installed,core) \
+		$(if $(filter ray,$(ENGINE))$(RAY_ADDRESS),$(call installed,cluster)) \
+		$(if $(findstring s3://,$(VIDEOS) $(ARGS)),$(call installed,s3))
+	@$(BIN)/headcam shards "$$VIDEOS" --dataset "$$DATASET" -w "$$WORKSPACE" \
+		$(if $(CHILD),--child "$$CHILD") $(if $(HOURS),--hours "$$HOURS") \
+		$(if $(ENGINE),--engine "$$ENGINE") $(ARGS)
+
+setup: $(call installed,dev) $(call installed,bench)
+
+lint: $(call installed,dev)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+test-e2e: $(call installed,dev)
+	tests/install-services.sh
+	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e
+
+bench: $(call installed,bench)
+	$(BIN)/python -m bench --footage "$$FOOTAGE" $(ARGS)
+
+# Pin what is installed now. CUDA packages differ by platform, and torch pins them itself.
+constraints: setup
+	$(BIN)/python -m pip list --format freeze --exclude-editable \
+		| grep -v -i -E '^(nvidia|cuda|triton|pip=|setuptools=)' > constraints.txt

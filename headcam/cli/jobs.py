@@ -1,0 +1,128 @@
+"""`headcam status`, `clean` and `submit`."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import headcam
+from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
+from headcam.schemas.errors import UsageError
+from headcam.storage.disk import format_bytes
+
+if TYPE_CHECKING:
+    from headcam.pipelines.status import JobStatus
+
+
+def status(workspace: WorkspaceOption = "workspace", as_json: JsonOption = False) -> None:
+    """Show each stage's done, failed and remaining work."""
+    with clear_errors(as_json):
+        jobs = headcam.workspace_status(workspace)
+    lines = [line for job in jobs for line in _describe_job(job, workspace)]
+    nothing = [f"No run is on record in {short(workspace)}. Start one with `headcam shards`."]
+    report(as_json, {"jobs": [asdict(job) for job in jobs]}, lines or nothing)
+
+
+def _describe_job(job: "JobStatus", workspace: str) -> Iterator[str]:
+    from headcam.jobs.progress import format_amount
+
+    yield f"{job.job}: {job.state}" + "; run its command again to go on" * (job.state == "stopped")
+    yield f"  {'':10}{'done':>12}{'failed':>12}{'remaining':>12}"
+    for tally in job.stages:
+        amounts = (
+            format_amount(x, tally.measure) for x in (tally.done, tally.failed, tally.remaining)
+        )
+        yield f"  {tally.stage:10}{''.join(f'{amount:>12}' for amount in amounts)}  {tally.measure}"
+    if any(tally.failed for tally in job.stages):
+        yield f"  The failures are listed in {short(Path(workspace, 'problems.csv'))}."
+
+
+def clean(
+    workspace: WorkspaceOption = "workspace",
+    shards: Annotated[bool, Option("--shards", help="Remove shard sets too.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Free what can be made again from the videos: stored frames, and leftovers of stopped runs."""
+    with clear_errors(as_json):
+        plan = headcam.plan_clean(workspace, shards)
+        for removal in plan.removals:
+            typer.echo(
+                f"To remove: {removal.what}, {format_bytes(removal.size_bytes)}", err=as_json
+            )
+        for kept in plan.kept:
+            typer.echo(f"To keep: {kept}", err=as_json)
+        removes = bool(plan.removals) and not dry_run
+        removes = removes and (yes or (sys.stdin.isatty() and typer.confirm("Remove?", err=True)))
+        if removes:
+            plan.carry_out()
+    size = sum(removal.size_bytes for removal in plan.removals)
+    ending = (
+        "Nothing was removed. Add --yes to remove these." if plan.removals else "Nothing to remove."
+    )
+    removals = [{"what": r.what, "size_bytes": r.size_bytes} for r in plan.removals]
+    fields = {"removed": removes, "size_bytes": size, "removals": removals, "kept": plan.kept}
+    report(as_json, fields, [f"Freed {format_bytes(size)}." if removes else ending])
+
+
+def submit(
+    context: typer.Context,
+    command: Annotated[list[str], Argument(help="A headcam command with its own options.")],
+    nodes: Annotated[int, Option(help="Machines.")] = 1,
+    cpus: Annotated[int, Option(help="CPUs on each node.")] = 16,
+    gpus: Annotated[int, Option(help="GPUs on each node.")] = 0,
+    mem_gb: Annotated[
+        float | None, Option(help="Memory on each node.", show_default="2, and 0.5 for each CPU")
+    ] = None,
+    minutes: Annotated[int, Option(help="The time limit, at which the job requeues.")] = 240,
+    partition: Annotated[str | None, Option(help="The SLURM partition.")] = None,
+    account: Annotated[str | None, Option(help="The account to charge.")] = None,
+    sbatch: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Any other sbatch option. Can be repeated."),
+    ] = None,
+    workspace: Annotated[
+        str | None,
+        Option("--workspace", "-w", metavar="DIR", help="For logs.", show_default="the command's"),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the job script and stop.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a command under SLURM, on a Ray cluster over the job's nodes. Pre-emption requeues it.
+
+    Example: headcam submit --nodes 4 --cpus 32 shards data/saycam --dataset saycam --child S
+    """
+    with clear_errors(as_json):
+        from headcam.jobs import slurm
+
+        command = command[command[0] == "headcam" :]
+        options = _parse(context, command)
+        if workspace and options.get("workspace") == "workspace":
+            command = [command[0], "-w", workspace, *command[1:]]
+        workspace = workspace or options.get("workspace") or "workspace"
+        uses_ray = options.get("engine", "local") != "local"
+        if nodes > 1 and not uses_ray:
+            raise UsageError(f"This `{command[0]}` would use only one node. Drop --nodes.")
+        extra = dict(option.lstrip("-").partition("=")[::2] for option in sbatch or ())
+        allocation = slurm.Allocation(nodes, cpus, gpus, mem_gb, minutes, partition, account, extra)
+        if dry_run:
+            script = slurm.job_script(command, allocation, workspace)
+            report(as_json, {"script": script}, script.splitlines())
+            return
+        job = slurm.submit(command, allocation, workspace, uses_ray)
+    next_step = f"Next: headcam status -w {short(workspace)}"
+    report(as_json, asdict(job), [f"Submitted job {job.job_id}. Log: {short(job.log)}", next_step])
+
+
+def _parse(context: typer.Context, command: list[str]) -> dict[str, Any]:
+    """The command's options. A typing error shows now, not after hours in the queue."""
+    root = context.find_root()
+    commands = {name: c for name, c in root.command.commands.items() if name != "submit"}  # type: ignore[attr-defined]
+    if not command or command[0] not in commands:
+        raise UsageError(f"Give a command to submit, one of: {', '.join(commands)}.")
+    return dict(commands[command[0]].make_context(command[0], command[1:], parent=root).params)

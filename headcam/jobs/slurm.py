@@ -1,0 +1,128 @@
+"""Submit a headcam command to SLURM."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from headcam.schemas.errors import HeadcamError, UsageError, require_extra
+from headcam.schemas.settings import Location, require_range
+from headcam.storage.atomic import writing
+from headcam.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    import submitit
+
+_MAX_TIMEOUTS = 20
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What to ask SLURM for."""
+
+    nodes: int = 1
+    cpus: int = 16
+    """For each node, as are `gpus` and `mem_gb`."""
+    gpus: int = 0
+    mem_gb: float | None = None
+    """By default 2 GB, and half a GB for each CPU."""
+    minutes: int = 240
+    partition: str | None = None
+    account: str | None = None
+    sbatch: dict[str, str] = field(default_factory=dict)
+    """Further sbatch options, such as `{"qos": "low"}`. An empty value makes a flag."""
+
+    def __post_init__(self) -> None:
+        require_range("--nodes", self.nodes, 1, 10_000)
+        require_range("--cpus", self.cpus, 1, 10_000)
+        require_range("--gpus", self.gpus, 0, 1000)
+        require_range("--mem-gb", self.mem_gb or 1, 0.5, 1e6)
+        # The warning that makes a job requeue itself comes up to 150 s before its time is up.
+        require_range("--minutes", self.minutes, 5, 525_600)
+        for name in self.sbatch:
+            if not re.fullmatch(r"[a-z][a-z-]*", name):
+                raise UsageError(f"--sbatch {name!r} is no option of sbatch. Write it as qos=low.")
+        for value in (self.partition, self.account, *self.sbatch.values()):
+            if value and not value.isprintable():
+                raise UsageError(f"{value!r} cannot go into a job script. Keep it on one line.")
+
+
+@dataclass(frozen=True)
+class Submitted:
+    job_id: str
+    log: str
+
+
+def job_script(command: Sequence[str], allocation: Allocation, workspace: Location) -> str:
+    """The script that `submit` would hand to sbatch. The command travels beside it, not in it."""
+    executor = _executor(command, allocation, workspace)
+    script = executor._make_submission_file_text(executor._submitit_command_str, "")
+    return f"{script}\n# The job runs: {ascii(shlex.join(['headcam', *command]))[1:-1]}\n"
+
+
+def submit(
+    command: Sequence[str],
+    allocation: Allocation = Allocation(),
+    workspace: Location = "workspace",
+    ray: bool = True,
+) -> Submitted:
+    """Run `headcam *command` as a job. With `ray`, a Ray cluster over its nodes does the work."""
+    executor = _executor(command, allocation, workspace)
+    if ray:
+        require_extra("ray", "cluster")
+    if not shutil.which("sbatch"):
+        raise HeadcamError(
+            "sbatch is not on PATH. Run this on the cluster's login node; "
+            "--dry-run shows the script anywhere."
+        )
+    from submitit.core.utils import FailedJobError
+
+    from headcam.jobs.slurm_task import SlurmTask
+
+    with writing(executor.folder):
+        executor.folder.mkdir(parents=True, exist_ok=True)
+        executor.folder.chmod(0o700)  # it holds the job's pickle and the cluster's token
+    try:
+        job = executor.submit(SlurmTask(list(command), os.getcwd(), ray))
+    except FailedJobError as error:
+        reason = " ".join(str(error).split())
+        raise HeadcamError(f"SLURM refused the job: {reason}. Change what it names.") from error
+    return Submitted(job.job_id, str(job.paths.stdout).replace("%t", "0"))
+
+
+def _executor(
+    command: Sequence[str], allocation: Allocation, workspace: Location
+) -> "submitit.SlurmExecutor":
+    require_extra("submitit", "cluster")
+    import submitit
+
+    class AnywhereExecutor(submitit.SlurmExecutor):
+        @classmethod
+        def affinity(cls) -> int:
+            return 2  # so that a dry run works without SLURM
+
+    folder: Path = Workspace.at(workspace).slurm
+    if not str(folder).isprintable() or "%" in str(folder) or "\\" in str(folder):
+        raise UsageError(f"SLURM cannot write logs to {str(folder)!r}. Choose a plainer -w.")
+    executor = AnywhereExecutor(folder, max_num_timeout=_MAX_TIMEOUTS)
+    executor.update_parameters(
+        job_name="headcam-" + re.sub(r"\W", "", command[0] if command else ""),
+        nodes=allocation.nodes,
+        ntasks_per_node=1,
+        cpus_per_task=allocation.cpus,
+        gpus_per_node=allocation.gpus or None,
+        mem=allocation.mem_gb or 2 + allocation.cpus / 2,
+        time=allocation.minutes,
+        partition=allocation.partition,
+        account=allocation.account,
+        wckey=None,
+        stderr_to_stdout=True,
+        srun_args=[f"--cpus-per-task={allocation.cpus}"],  # srun 22.05 does not inherit it
+        additional_parameters={"requeue": True}
+        | {name: value or True for name, value in allocation.sbatch.items()},
+    )
+    return executor

@@ -1,0 +1,107 @@
+"""Free the disk of what can be made again.
+
+Only kinds of file that are listed here are ever removed, so labels, model replies and anything
+else in a workspace are safe without being named.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from headcam.jobs.job import active_jobs
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Location
+from headcam.shards.index import open_index
+from headcam.shards.keys import TIME_DIGITS, key_start
+from headcam.shards.manifest import MANIFEST
+from headcam.shards.staging import require_replaceable
+from headcam.storage.atomic import UNFINISHED
+from headcam.storage.catalog import read_rows
+from headcam.storage.folders import LocalFolder, folder_at
+from headcam.storage.frame_store import FrameStore
+from headcam.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Removal:
+    what: str
+    paths: list[Path]
+    size_bytes: int
+
+
+@dataclass
+class CleanPlan:
+    workspace: Workspace
+    removals: list[Removal] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """What was spared because it could not be made again."""
+
+    def add(self, what: str, paths: list[Path]) -> None:
+        files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
+        if paths:
+            self.removals.append(Removal(what, paths, sum(file.stat().st_size for file in files)))
+
+    def carry_out(self) -> None:
+        _require_idle(self.workspace)
+        for removal in self.removals:
+            for path in removal.paths:
+                if path.is_dir():
+                    (path / MANIFEST).unlink(missing_ok=True)  # never leave half a set
+                LocalFolder(str(path)).remove()
+        if any(removal.what != _LEFTOVERS for removal in self.removals):
+            for job in self.workspace.jobs():
+                self.workspace.job_tallies(job).unlink(missing_ok=True)
+
+
+_LEFTOVERS = "unfinished files of stopped runs"
+
+
+def plan_clean(workspace: Location = "workspace", shards: bool = False) -> CleanPlan:
+    """Leftovers and stored frames, and shard sets if asked. Nothing is removed yet."""
+    space = Workspace.existing(workspace)
+    _require_idle(space)
+    plan, store = CleanPlan(space), FrameStore(space)
+    plan.add(_LEFTOVERS, [*space.unfinished_files(), *space.shards.glob(f".*{UNFINISHED}")])
+
+    rows = [row for row in read_rows(space) if row["spans"]]
+    at_hand = [row for row in rows if _is_at_hand(row["root"], row["video"], row["stamp"])]
+    gone = {row["content_id"] for row in rows} - {row["content_id"] for row in at_hand}
+    pieces = store.pieces().values()
+    only_copies = {piece.unit for piece in pieces if piece.content_id in gone or not rows}
+    plan.add("stored frames", [path for unit, path in store.files() if unit not in only_copies])
+    if only_copies:
+        plan.kept.append("stored frames whose videos are gone or out of reach")
+
+    if shards:
+        known = {key_start(row["dataset"], row["content_id"]) for row in at_hand}
+        for path in sorted(manifest.parent for manifest in space.shards.glob(f"[!.]*/{MANIFEST}")):
+            try:
+                require_replaceable(LocalFolder(str(path)))
+                if set(_key_starts(path)) <= known:
+                    plan.add(f"shard set {path.name}", [path])
+                else:
+                    plan.kept.append(f"shard set {path.name}, whose videos are gone or changed")
+            except HeadcamError as error:
+                plan.kept.append(f"shard set {path.name}: {error}")
+    return plan
+
+
+def _require_idle(workspace: Workspace) -> None:
+    if active := active_jobs(workspace):
+        raise HeadcamError(f"{active[0]} is running in {workspace.root}. Clean once it has ended.")
+
+
+def _is_at_hand(root: str, video: str, stamp: str) -> bool:
+    with suppress(OSError, HeadcamError):
+        return folder_at(root).state(video).stamp == stamp
+    return False
+
+
+def _key_starts(shard_set: Path) -> Iterator[str]:
+    with open_index(LocalFolder(str(shard_set))) as index:
+        for batch in index.iter_batches(columns=["key"]):
+            starts = pc.binary_replace_slice(batch["key"], -TIME_DIGITS, 1 << 20, "")
+            yield from starts.unique().to_pylist()

@@ -1,0 +1,134 @@
+import json
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from headcam import HeadcamError, privacy
+from headcam.jobs.ray_node import RayNode
+from headcam.jobs.runner import Runner
+from headcam.storage.folders import LocalFolder
+from tests.helpers import HEADCAM, cli, digests, require_programs, survivors, wait_for
+from tests.test_runner import run, stage
+
+
+def test_ray_gives_the_bytes_of_the_local_engine(heavy, workspace, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    driver = heavy.start(workspace, "--engine", "ray", env={"HOME": str(home)})
+    wait_for(lambda: list(workspace.glob("frames/*")), every_s=0.05)
+    listening = [
+        connection.laddr.ip.removeprefix("::ffff:")
+        for process in survivors(driver)
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    errors = driver.communicate()[1]
+    assert driver.returncode == 0, errors
+    assert set(listening) == {"127.0.0.1"}
+    assert heavy.is_right(workspace) and not survivors(driver) and not list(home.iterdir())
+    heavy.run(tmp_path / "local")
+    assert digests(workspace / "frames") == digests(tmp_path / "local" / "frames")
+
+
+def test_an_address_where_nothing_listens_is_a_quick_error(heavy, workspace):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        environment = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{reserved.getsockname()[1]}"}
+        assert "Cannot join" in cli(*heavy.arguments(workspace), env=environment, expect=1).stderr
+        cli(*heavy.arguments(workspace, "--engine", "local"), env=environment)
+
+
+@pytest.mark.e2e
+def test_a_node_that_cannot_see_the_files_is_an_error(tmp_path):
+    with (
+        Runner(
+            "ray", 1, progress=False, shared=[LocalFolder(str(tmp_path / "unmounted"))]
+        ) as runner,
+        pytest.raises(HeadcamError, match=r"cannot see .*unmounted"),
+    ):
+        run(runner, stage(len), ["unit"])
+
+
+@pytest.mark.e2e
+def test_the_python_api_after_the_caller_imported_ray(three_videos, tmp_path):
+    code = (
+        "import os, sys, ray, headcam\n"
+        "before = dict(os.environ)\n"
+        "for name in 'ab':\n"
+        "    source = headcam.Source(sys.argv[1], 'folder')\n"
+        "    print(headcam.make_shards(source, name, engine='ray').frames)\n"
+        "print(ray.is_initialized(), os.environ['HOME'] == before['HOME'])\n"
+    )
+    environment = os.environ | privacy.quiet_ray()
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, three_videos], cwd=tmp_path, env=environment
+    )
+    assert output.split() == [b"150", b"150", b"False", b"True"]
+
+
+@pytest.mark.e2e
+def test_a_default_run_tries_no_address_but_loopback(heavy, workspace, tmp_path):
+    require_programs("unshare", "ip", "strace")
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "trace"]
+    trace += ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-e", "signal=none"]
+    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    command = [*HEADCAM, *heavy.arguments(workspace, "--engine", "ray")]
+    subprocess.run([*isolated, *trace, *command], check=True)
+    assert heavy.is_right(workspace)
+    pattern = r'(\w+)\(.*?sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([\d.:a-f]+)"'
+    calls = re.findall(pattern, (tmp_path / "trace").read_text())
+    assert sum(call == "connect" for call, _, _ in calls) > 10
+    outbound = {(address, port) for call, port, address in calls if call != "bind"}
+    assert {address for address, _ in outbound} <= {"127.0.0.1", "::1"}
+    assert "53" not in {port for _, port in outbound}, "a name was looked up"
+
+
+@pytest.fixture
+def three_nodes():
+    token = secrets.token_hex(32)
+    with ExitStack() as stack:
+        nodes = [RayNode(1, token)]
+        stack.callback(nodes[0].stop)
+        address = nodes[0].address()
+        for _ in range(2):
+            nodes.append(RayNode(1, token, head_address=address))
+            stack.callback(nodes[-1].stop)
+        environment = privacy.ray_client(token) | {"RAY_ADDRESS": address}
+        wait_for(lambda: live_nodes(environment) == 3)
+        yield nodes, environment
+
+
+def live_nodes(environment):
+    code = "import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()))"
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+    )
+
+
+@pytest.mark.e2e
+def test_one_of_three_nodes_is_killed_mid_run(heavy, workspace, three_nodes):
+    nodes, environment = three_nodes
+    intruder = os.environ | environment | {"RAY_AUTH_TOKEN": "wrong"}
+    assert "Cannot join" in cli(*heavy.arguments(workspace), env=intruder, expect=1).stderr
+
+    def is_decoding(node):
+        processes = psutil.Process(node._supervisor.pid).children(recursive=True)
+        actors = (process for process in processes if process.name().startswith("ray::RayHost"))
+        return any(file.path.endswith(".unfinished") for a in actors for file in a.open_files())
+
+    driver = heavy.start(workspace, env=environment)
+    wait_for(lambda: any(is_decoding(node) for node in nodes[1:]))
+    next(
+        (node for node in nodes[1:] if is_decoding(node)), nodes[1]
+    ).stop()  # SIGKILL, for all of it
+    output, errors = driver.communicate(timeout=240)
+    assert driver.returncode == 0, errors
+    assert heavy.is_right(workspace) and "skipped" not in output
+    wait_for(lambda: live_nodes(environment) == 2)

@@ -1,0 +1,208 @@
+"""`headcam submit`, against a real SLURM whose two nodes are network namespaces."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.helpers import HEADCAM, cli, require_programs, wait_for
+
+SHARDS = ("shards", "videos; rm -r $HOME\nreboot", "--dataset", "folder")
+
+
+def test_dry_run_prints_the_script(tmp_path):
+    options = ("--nodes", 3, "--cpus", 8, "--partition", "a b", "--sbatch", "qos=low", "--dry-run")
+    script = cli("submit", *options, *SHARDS, "-w", "my space", cwd=tmp_path).stdout
+    for flag in (
+        "nodes=3",
+        "cpus-per-task=8",
+        "partition='a b'",
+        "qos=low",
+        "requeue",
+        "signal=USR2@90",
+    ):
+        assert f"#SBATCH --{flag}\n" in script
+    assert f"{tmp_path}/my space/slurm" in script
+    assert [line[0] for line in script.splitlines() if "reboot" in line] == ["#"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("shard", "videos"), "one of:"),
+        (("shards", "videos"), "--dataset"),
+        (("--partition", "a\nreboot", *SHARDS), "one line"),
+        (("--sbatch", "a;b=c", *SHARDS), "no option of sbatch"),
+        (("--nodes", 2, *SHARDS, "--engine", "local"), "only one node"),
+    ],
+)
+def test_mistakes_show_before_submission(tmp_path, arguments, words):
+    assert words in cli("submit", "--dry-run", *arguments, cwd=tmp_path, expect=2).stderr
+
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(10.213.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/%n.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+KillWait=10
+ReturnToService=2
+NodeName=n1 NodeHostname=n1 NodeAddr=10.213.0.1 CPUs=2 RealMemory=8000
+NodeName=n2 NodeHostname=n2 NodeAddr=10.213.0.2 CPUs=2 RealMemory=8000
+PartitionName=cancel Nodes=n1,n2 Default=YES PriorityTier=1 PreemptMode=CANCEL GraceTime=30
+PartitionName=requeue Nodes=n1,n2 PriorityTier=1 PreemptMode=REQUEUE
+PartitionName=urgent Nodes=n1,n2 PriorityTier=9 PreemptMode=OFF
+"""
+
+
+class Slurm:
+    def __init__(self, stack):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+        stack.callback(shutil.rmtree, self.folder)
+        self.folder.chmod(0o755)
+        self.hosts = [f"headcam-{secrets.token_hex(3)}" for _ in range(2)]
+        for host in self.hosts:
+            subprocess.run(["ip", "netns", "add", host], check=True)
+            stack.callback(self._remove_host, host)
+        self.run("ip", "link", "add", "net", "type", "veth", "peer", "net", "netns", self.hosts[1])
+        for node in range(2):
+            self.run("ip", "address", "add", f"10.213.0.{node + 1}/24", "dev", "net", node=node)
+            for link in ("lo", "net"):
+                self.run("ip", "link", "set", link, "up", node=node)
+
+        folder, host = self.folder, os.uname().nodename.partition(".")[0]
+        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=host))
+        (folder / "key").touch(mode=0o600)
+        (folder / "key").write_bytes(secrets.token_bytes(128))
+        files = (f"--{kind}-file={folder}/{kind}" for kind in ("key", "pid", "log", "seed"))
+        self.run("munged", "--force", f"--socket={folder}/munge", *files)
+        self.run("slurmctld")
+        for node in range(2):
+            self.run("slurmd", "-N", f"n{node + 1}", node=node)
+        wait_for(lambda: self.run("sinfo", "-hp", "urgent", "-o", "%D %t") == "2 idle", 60, 0.3)
+
+    def _remove_host(self, host):
+        for pid in subprocess.check_output(["ip", "netns", "pids", host]).split():
+            subprocess.run(["kill", "-9", pid], capture_output=True)
+        subprocess.run(["ip", "netns", "delete", host], check=True)
+
+    def run(self, *command, node=0, status=0):
+        with tempfile.TemporaryFile("w+") as output:  # daemons would keep a pipe open
+            result = subprocess.run(
+                ["ip", "netns", "exec", self.hosts[node], *map(str, command)],
+                env=os.environ | {"SLURM_CONF": str(self.folder / "slurm.conf")},
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+            )
+            output.seek(0)
+            text = output.read().strip()
+        assert result.returncode == status, text
+        return text
+
+    def submit(self, *arguments):
+        return json.loads(self.run(*HEADCAM, "submit", "--json", "--cpus", 2, *arguments))
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S+)", self.run("scontrol", "show", "job", job["job_id"]))[1]
+
+    def wait(self, job, *states):
+        states = states or ("COMPLETED", "FAILED", "CANCELLED", "PREEMPTED")
+        wait_for(lambda: self.field(job, "JobState") in states, 240, 0.3)
+        return self.field(job, "JobState")
+
+    def processes(self, node):
+        pids = subprocess.check_output(["ip", "netns", "pids", self.hosts[node]]).split()
+        return [p.info["name"] for p in psutil.process_iter(["name"]) if b"%d" % p.pid in pids]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    require_programs("slurmctld", "slurmd", "sbatch", "munged", "ip")
+    if os.geteuid():
+        pytest.skip("SLURM's daemons and network namespaces need root")
+    with ExitStack() as stack:
+        yield Slurm(stack)
+
+
+@pytest.mark.e2e
+def test_two_nodes_form_one_ray_cluster(slurm, heavy, workspace):
+    # Three workers do not fit on the head, and large frames leave time for the other to join.
+    arguments = heavy.arguments(workspace, "--short-side", 480, "--quality", 100, "--workers", 4)
+    job = slurm.submit("--nodes", 2, *arguments)
+    (meeting,) = wait_for(lambda: list(workspace.glob("slurm/*_head.json")), every_s=0.05)
+    address, token = json.loads(meeting.read_text())
+    assert address.startswith("10.213.0.1:") and meeting.stat().st_mode & 0o077 == 0
+    wait_for(lambda: any(name.startswith("ray::RayHost") for name in slurm.processes(1)), 90, 0.1)
+    assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
+    assert "Made" in Path(job["log"]).read_text()
+    assert not any(token.encode() in path.read_bytes() for path in (workspace / "slurm").iterdir())
+    assert not any("ray" in name for node in range(2) for name in slurm.processes(node))
+    assert (
+        slurm.wait(slurm.submit("-w", workspace, "verify", workspace / "shards" / "saycam"))
+        == "COMPLETED"
+    )
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("cause", ["cancel", "requeue", "time limit"])
+def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause):
+    partition = "requeue" if cause == "requeue" else "cancel"
+    arguments = heavy.arguments(workspace, "--workers", 1)
+    job = slurm.submit("--partition", partition, "--sbatch", "nodelist=n1", *arguments)
+    wait_for(lambda: list(workspace.glob("frames/*.parquet")))
+    actors = [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::RayHost")]
+    for actor in actors:
+        actor.suspend()  # or the job would be done before SLURM gets round to it
+    if cause == "time limit":
+        slurm.run("scancel", "--signal=USR2", job["job_id"])
+    else:
+        slurm.run("sbatch", "-p", "urgent", "-w", "n1", "-c", 2, "--wrap", "true")
+    assert slurm.wait(job, "PENDING", "FAILED", "PREEMPTED") == "PENDING", Path(
+        job["log"]
+    ).read_text()
+    slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now")  # skip the back-off
+    assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
+    assert slurm.field(job, "Restarts") == "1" and heavy.is_right(workspace)
+
+
+@pytest.mark.e2e
+def test_cancelled_failed_and_refused_jobs_are_not_requeued(slurm, heavy, workspace):
+    job = slurm.submit(*heavy.arguments(workspace))
+    wait_for(lambda: list(workspace.glob("slurm/*_head.json")))
+    slurm.run("scancel", job["job_id"])
+    assert (slurm.wait(job), slurm.field(job, "Restarts")) == ("CANCELLED", "0")
+
+    job = slurm.submit(*heavy.arguments(workspace, videos="absent"))
+    assert slurm.wait(job) == "FAILED"
+    log = Path(job["log"]).read_text()
+    assert "No videos in" in log and "Traceback" not in log
+
+    refusal = slurm.run(
+        *HEADCAM, "submit", "--partition", "none", *heavy.arguments(workspace), status=1
+    )
+    assert "invalid partition" in refusal.lower() and "Traceback" not in refusal

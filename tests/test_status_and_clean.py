@@ -1,0 +1,54 @@
+import shutil
+
+from headcam import plan_clean
+from headcam.storage.locks import locked
+from headcam.storage.workspace import Workspace
+from tests.helpers import cli, cli_json, digests, shard
+
+
+def test_status_counts_each_stage(videos, workspace):
+    assert "not a workspace" in cli("status", "-w", workspace, expect=1).stderr
+    (videos / "empty.mp4").touch()
+    shard(videos, workspace)
+    (job,) = cli_json("status", "-w", workspace)["jobs"]
+    assert (job["job"], job["state"]) == ("shards-folder", "finished")
+    assert [(s["stage"], s["done"], s["failed"], s["remaining"]) for s in job["stages"]] == [
+        ("catalog", 3, 1, 0),
+        ("extract", round(30 / 3600, 6), 0, 0),
+        ("pack", 8, 0, 0),
+    ]
+    with locked(Workspace(workspace).job_lock("shards-folder")):
+        assert "shards-folder: running" in cli("status", "-w", workspace).stdout
+        assert "is running" in cli("clean", "-w", workspace, "--yes", expect=1).stderr
+
+
+def test_clean_says_first_and_spares_what_is_not_its_own(videos, workspace):
+    shard(videos, workspace)
+    precious = ["labels/labels.parquet", "replies/0.json", "frames/notes.txt", "clips/a.unfinished"]
+    for name in (*precious, "frames/.x.jpegs.12.unfinished", "shards/.S.1.unfinished/set/a.tar"):
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (workspace / name).write_text("content")
+    before, shards = digests(workspace), digests(workspace / "shards" / "folder")
+
+    for options in ([], ["--yes", "--dry-run"]):
+        output = cli("clean", "-w", workspace, *options, input="").stdout
+        assert "To remove: stored frames" in output and "Nothing was removed" in output
+        assert digests(workspace) == before
+
+    assert cli_json("clean", "-w", workspace, "--yes")["removed"]
+    assert [path.name for path in (workspace / "frames").iterdir()] == ["notes.txt"]
+    assert [path.name for path in (workspace / "shards").iterdir()] == ["folder"]
+    assert digests(workspace / "shards" / "folder") == shards
+
+    cli("clean", "-w", workspace, "--yes", "--shards")
+    assert not list((workspace / "shards").iterdir())
+    assert all((workspace / name).exists() for name in precious)
+    shard(videos, workspace)
+    assert digests(workspace / "shards" / "folder") == shards
+
+
+def test_clean_keeps_what_cannot_be_made_again(videos, workspace):
+    shard(videos, workspace)
+    shutil.rmtree(videos)
+    plan = plan_clean(workspace, shards=True)
+    assert plan.removals == [] and len(plan.kept) == 2
