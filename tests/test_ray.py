@@ -5,17 +5,22 @@ import secrets
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from headcam import HeadcamError, privacy
+from headcam.jobs import ray_node
 from headcam.jobs.ray_node import RayNode
 from headcam.jobs.runner import Runner
 from headcam.storage.folders import LocalFolder
-from tests.helpers import HEADCAM, cli, digests, require_programs, survivors, wait_for
+from tests.helpers import HEADCAM, Job, cli, digests, require_programs, survivors, wait_for
 from tests.test_runner import run, stage
+
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def test_ray_gives_the_bytes_of_the_local_engine(heavy, workspace, tmp_path):
@@ -78,9 +83,8 @@ def test_a_default_run_tries_no_address_but_loopback(heavy, workspace, tmp_path)
     require_programs("unshare", "ip", "strace")
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "trace"]
     trace += ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-e", "signal=none"]
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     command = [*HEADCAM, *heavy.arguments(workspace, "--engine", "ray")]
-    subprocess.run([*isolated, *trace, *command], check=True)
+    subprocess.run([*LOOPBACK_ONLY, *trace, *command], check=True)
     assert heavy.is_right(workspace)
     pattern = r'(\w+)\(.*?sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([\d.:a-f]+)"'
     calls = re.findall(pattern, (tmp_path / "trace").read_text())
@@ -90,18 +94,19 @@ def test_a_default_run_tries_no_address_but_loopback(heavy, workspace, tmp_path)
     assert "53" not in {port for _, port in outbound}, "a name was looked up"
 
 
-@pytest.fixture
+@contextmanager
 def three_nodes():
     token = secrets.token_hex(32)
-    with ExitStack() as stack:
-        nodes = [RayNode(1, token)]
+    # Ray takes 127.0.0.1 for a mistake in a cluster of several nodes.
+    with ExitStack() as stack, mock.patch.object(ray_node, "_own_ip_towards", lambda peer: peer):
+        nodes = [RayNode(1, token, "127.0.0.2")]
         stack.callback(nodes[0].stop)
         address = nodes[0].address()
         for _ in range(2):
-            nodes.append(RayNode(1, token, head_address=address))
+            nodes.append(RayNode(1, token, "127.0.0.2", address))
             stack.callback(nodes[-1].stop)
-        environment = privacy.ray_client(token) | {"RAY_ADDRESS": address}
-        wait_for(lambda: live_nodes(environment) == 3)
+        environment = privacy.ray_client(token, one_machine=False) | {"RAY_ADDRESS": address}
+        wait_for(lambda: live_nodes(environment) == 3, 60)
         yield nodes, environment
 
 
@@ -113,8 +118,13 @@ def live_nodes(environment):
 
 
 @pytest.mark.e2e
-def test_one_of_three_nodes_is_killed_mid_run(heavy, workspace, three_nodes):
-    nodes, environment = three_nodes
+def test_one_of_three_nodes_is_killed_mid_run(heavy, tmp_path):
+    require_programs("unshare", "ip")  # such a cluster listens on every interface
+    scenario = [sys.executable, "-m", __name__, heavy.videos, tmp_path]
+    subprocess.run([*LOOPBACK_ONLY, *scenario], check=True, cwd=Path(__file__).parent.parent)
+
+
+def kill_a_node(heavy, workspace, nodes, environment):
     intruder = os.environ | environment | {"RAY_AUTH_TOKEN": "wrong"}
     assert "Cannot join" in cli(*heavy.arguments(workspace), env=intruder, expect=1).stderr
 
@@ -131,4 +141,10 @@ def test_one_of_three_nodes_is_killed_mid_run(heavy, workspace, three_nodes):
     output, errors = driver.communicate(timeout=240)
     assert driver.returncode == 0, errors
     assert heavy.is_right(workspace) and "skipped" not in output
-    wait_for(lambda: live_nodes(environment) == 2)
+    wait_for(lambda: live_nodes(environment) == 2, 60)
+
+
+if __name__ == "__main__":
+    videos, scratch = map(Path, sys.argv[1:])
+    with three_nodes() as cluster:
+        kill_a_node(Job(videos, scratch / "clean"), scratch / "workspace", *cluster)

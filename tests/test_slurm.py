@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from headcam.storage.locks import locked
+from headcam.storage.workspace import Workspace
 from tests.helpers import HEADCAM, cli, require_programs, wait_for
 
 SHARDS = ("shards", "videos; rm -r $HOME\nreboot", "--dataset", "folder")
@@ -113,7 +115,7 @@ class Slurm:
     def run(self, *command, node=0, status=0):
         with tempfile.TemporaryFile("w+") as output:  # daemons would keep a pipe open
             result = subprocess.run(
-                ["ip", "netns", "exec", self.hosts[node], *map(str, command)],
+                ["nsenter", f"--net=/run/netns/{self.hosts[node]}", *map(str, command)],
                 env=os.environ | {"SLURM_CONF": str(self.folder / "slurm.conf")},
                 stdout=output,
                 stderr=output,
@@ -151,15 +153,16 @@ def slurm():
 
 @pytest.mark.e2e
 def test_two_nodes_form_one_ray_cluster(slurm, heavy, workspace):
-    # Three workers do not fit on the head, and large frames leave time for the other to join.
-    arguments = heavy.arguments(workspace, "--short-side", 480, "--quality", 100, "--workers", 4)
-    job = slurm.submit("--nodes", 2, *arguments)
-    (meeting,) = wait_for(lambda: list(workspace.glob("slurm/*_head.json")), every_s=0.05)
+    # Holding the job's lock keeps it from finishing before the second node has joined.
+    with locked(Workspace(workspace).job_lock("shards-saycam")):
+        job = slurm.submit("--nodes", 2, *heavy.arguments(workspace, "--workers", 4))
+        wait_for(lambda: "raylet" in slurm.processes(1), 90, 0.1)
+        (meeting,) = workspace.glob("slurm/*_head.json")
     address, token = json.loads(meeting.read_text())
     assert address.startswith("10.213.0.1:") and meeting.stat().st_mode & 0o077 == 0
     wait_for(lambda: any(name.startswith("ray::RayHost") for name in slurm.processes(1)), 90, 0.1)
     assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
-    assert "Made" in Path(job["log"]).read_text()
+    assert heavy.is_right(workspace)
     assert not any(token.encode() in path.read_bytes() for path in (workspace / "slurm").iterdir())
     assert not any("ray" in name for node in range(2) for name in slurm.processes(node))
     assert (

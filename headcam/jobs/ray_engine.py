@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 import headcam
@@ -104,24 +103,21 @@ class RayEngine:
                 worker.stop()
 
 
-@cache
-def _own_token() -> str:
-    """Ray reads its token once in a process, so every private Ray of this one gets the same."""
-    return secrets.token_hex(32)
-
-
 def _connect(stack: ExitStack, workers: int | None) -> Any:
     """The `ray` module, connected. `stack` gets what undoes that."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return sys.modules["ray"]  # the caller's own session
     address, node, switches = os.environ.get("RAY_ADDRESS") or "local", None, privacy.quiet_ray()
     if address == "local":
-        node = RayNode(workers or usable_cores(), _own_token())
+        token = secrets.token_hex(32)
+        node = RayNode(workers or usable_cores(), token)
         stack.callback(node.stop)
-        switches = privacy.ray_client(_own_token())
+        switches = privacy.ray_client(token)
     else:
         _require_listening(address)
     stack.enter_context(privacy.switched(switches))
+    if node and "ray" in sys.modules:
+        _reread_switches(stack)
     import ray  # while the node starts
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -134,6 +130,17 @@ def _connect(stack: ExitStack, workers: int | None) -> Any:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced it
     return ray
+
+
+def _reread_switches(stack: ExitStack) -> None:
+    """Ray reads its environment on import, and the caller has imported it already."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _require_listening(address: str) -> None:

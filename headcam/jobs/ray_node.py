@@ -43,7 +43,7 @@ class RayNode:
                 [sys.executable, "-P", "-m", __name__, json.dumps([cpus, own_ip, head_address])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=log,
+                stderr=None if head_address else log,  # nobody else would tell why it cannot join
                 env=environment,
                 process_group=0,
             )

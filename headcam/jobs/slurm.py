@@ -115,7 +115,7 @@ def _executor(
         ntasks_per_node=1,
         cpus_per_task=allocation.cpus,
         gpus_per_node=allocation.gpus or None,
-        mem=allocation.mem_gb or 2 + allocation.cpus / 2,
+        mem=f"{round(1024 * (allocation.mem_gb or 2 + allocation.cpus / 2))}M",
         time=allocation.minutes,
         partition=allocation.partition,
         account=allocation.account,

@@ -71,10 +71,12 @@ class RemoteFolder:
         return {}
 
     def walk(self) -> Iterator[str]:
-        with self._connect() as (files, path):
+        names: list[str] = []
+        with self._connect() as (files, path), suppress(FileNotFoundError):
             files.invalidate_cache()
             # Walking fills the client's listing cache, so `state` needs no request of its own.
-            names = [f"{folder}/{name}" for folder, _, names in files.walk(path) for name in names]
+            tree = files.walk(path, on_error="raise")
+            names = [f"{folder}/{name}" for folder, _, inside in tree for name in inside]
         below = (name.removeprefix(path).strip("/") for name in names)
         return (name for name in below if not any(map(is_hidden, name.split("/"))))
 
