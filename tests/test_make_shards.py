@@ -96,6 +96,12 @@ def test_new_videos_cost_only_their_own_decoding(videos, workspace, tmp_path):
     assert digests(Path(summary.path)) == digests(Path(shard(moved, tmp_path / "fresh").path))
 
 
+def test_one_file_of_a_folder_leaves_the_catalog_of_the_others_alone(videos, workspace):
+    shard(videos, workspace)
+    assert shard(videos / "b.mp4", workspace, name="b").decoded_hours == 0
+    assert pq.read_metadata(workspace / "catalog.parquet").num_rows == 3
+
+
 def test_a_video_changed_in_place_is_decoded_again(tmp_path, workspace):
     def write(first):
         options = {"codec": ("rawvideo", {}), "pictures": lambda n: numbered_picture(first + n)}

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import av
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from headcam import FrameSettings
@@ -88,6 +88,7 @@ def test_any_stream_gives_the_frames_of_a_plain_decode(
     tmp_path, span_frames, times, codec, suffix, fps, span
 ):
     span_frames(span)
+    assume(len(times) > 3 or codec[0] == "libx264")  # x265 gives shorter videos random times
     path = write_video(tmp_path / f"video{suffix}", times, codec=codec)
     assert probed(path).probe.defect is None
     check_against_plain_decode(path, fps)

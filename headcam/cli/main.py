@@ -1,6 +1,7 @@
 """The `headcam` command. Heavy libraries load only in the command that needs them."""
 
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -39,4 +40,5 @@ def _options(
 def main() -> None:
     # Schedulers stop a job with SIGTERM. As with Ctrl-C, workers and locks are then let go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="headcam")

@@ -66,17 +66,15 @@ def plan_clean(workspace: Location = "workspace", shards: bool = False) -> Clean
     plan, store = CleanPlan(space), FrameStore(space)
     plan.add(_LEFTOVERS, [*space.unfinished_files(), *space.shards.glob(f".*{UNFINISHED}")])
 
-    rows = [row for row in read_rows(space) if row["spans"]]
-    at_hand = [row for row in rows if _is_at_hand(row["root"], row["video"], row["stamp"])]
-    gone = {row["content_id"] for row in rows} - {row["content_id"] for row in at_hand}
-    pieces = store.pieces().values()
-    only_copies = {piece.unit for piece in pieces if piece.content_id in gone or not rows}
+    rows = [row for row in read_rows(space) if _is_at_hand(row["root"], row["video"], row["stamp"])]
+    at_hand = {row["content_id"] for row in rows}
+    only_copies = {p.unit for p in store.pieces().values() if p.content_id not in at_hand}
     plan.add("stored frames", [path for unit, path in store.files() if unit not in only_copies])
     if only_copies:
-        plan.kept.append("stored frames whose videos are gone or out of reach")
+        plan.kept.append("stored frames whose videos are gone or changed")
 
     if shards:
-        known = {key_start(row["dataset"], row["content_id"]) for row in at_hand}
+        known = {key_start(row["dataset"], row["content_id"]) for row in rows}
         for path in sorted(manifest.parent for manifest in space.shards.glob(f"[!.]*/{MANIFEST}")):
             try:
                 require_replaceable(LocalFolder(str(path)))

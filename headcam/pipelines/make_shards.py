@@ -83,7 +83,7 @@ def make_shards(
     ):
         require_replaceable(target)
         present = [*listing.videos, *(video for video, _ in listing.skipped)]
-        catalog = Catalog(space, str(listing.folder), present)
+        catalog = Catalog(space, str(listing.folder), present if listing.is_whole_folder else None)
         selection = select_videos(listing, source.hours, frames, catalog, runner)
         _enforce(strict, selection.bad, space)
 

@@ -31,6 +31,7 @@ class Listing:
     """The videos that belong to the dataset."""
     skipped: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_whole_folder: bool = True
 
     def nearby_folders(self) -> Iterator[Folder]:
         """Users often point at one split or resolution, below the dataset's metadata."""
@@ -43,7 +44,7 @@ class Listing:
 def list_files(videos: Location, workspace: Location) -> Listing:
     folder = folder_at(videos)
     if folder.is_file():
-        return Listing(folder.parent, videos=[folder.name])
+        return Listing(folder.parent, videos=[folder.name], is_whole_folder=False)
     listing = Listing(folder)
     inside = f"{folder_at(workspace)}/".removeprefix(f"{folder}/")
     for path in sorted(folder.walk()):

@@ -38,10 +38,12 @@ class Entry(NamedTuple):
 class Catalog:
     """The rows for one folder of videos. Other runs may change other rows meanwhile."""
 
-    def __init__(self, workspace: Workspace, root: str, present: Collection[str]) -> None:
-        self._workspace, self._root, self._present = workspace, root, set(present)
+    def __init__(self, workspace: Workspace, root: str, present: Collection[str] | None) -> None:
+        """`present` is every video that the folder holds now, if that is known."""
+        self._workspace, self._root = workspace, root
         rows = [row for row in read_rows(workspace) if row["root"] == root]
         self._entries = {row["video"]: _entry(row) for row in rows}
+        self._present = set(self._entries if present is None else present)
         self._changed: set[str] = set()
         self._needs_saving = not workspace.problems.exists() or any(
             video not in self._present for video in self._entries
@@ -54,6 +56,7 @@ class Catalog:
         name, entry = video.recording.video, Entry(video, problem)
         if self._entries.get(name) != entry:
             self._entries[name] = entry
+            self._present.add(name)
             self._changed.add(name)
             self._needs_saving = True
 
