@@ -51,11 +51,13 @@ def engines(command: list[object], out: Path) -> list[list[str]]:
 def ctrl_c(command: list[object], out: Path, engine: str) -> list[str]:
     shutil.rmtree(out, ignore_errors=True)
     arguments = [*map(str, command), "--engine", engine]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
         while not list(out.glob("frames/*.parquet")):
             time.sleep(0.05)
         started = time.perf_counter()
         process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
     return [f"Ctrl-C to exit, {engine}", f"{time.perf_counter() - started:.2f} s"]
 
 

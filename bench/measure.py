@@ -24,7 +24,8 @@ def seconds(command, **options) -> float:
 
 def peak_megabytes(command) -> tuple[float, float]:
     """The peak resident memory of the command's own process, and of its largest child."""
-    process, peaks = psutil.Popen(list(map(str, command)), stderr=subprocess.DEVNULL), {}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process, peaks = psutil.Popen(list(map(str, command)), **quiet), {}
     while process.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
             for member in (process, *process.children()):

@@ -80,10 +80,7 @@ class WriteShard:
             if unit not in files:
                 if len(files) >= _MAX_OPEN_FILES:
                     os.close(files.popitem()[1])
-                try:
-                    files[unit] = os.open(self.store.jpegs_path(unit), os.O_RDONLY)
-                except FileNotFoundError:
-                    raise DamagedUnitError(unit) from None
+                files[unit] = self.store.open_jpegs(unit)
             jpg = os.pread(files[unit], size, offset)
             if xxhash.xxh3_64_intdigest(jpg) != checksum:
                 raise DamagedUnitError(unit)

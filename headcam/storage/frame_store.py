@@ -6,6 +6,7 @@ end, and `UNIT.parquet`, which is written last and says where each one is.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -76,8 +77,15 @@ class UnitWriter:
 class FrameStore:
     workspace: Workspace
 
-    def jpegs_path(self, unit: str) -> Path:
+    def _jpegs_path(self, unit: str) -> Path:
         return self.workspace.frames / f"{unit}.jpegs"
+
+    def open_jpegs(self, unit: str) -> int:
+        """A file descriptor. Packing opens a unit for nearly every frame, so no `Path` here."""
+        try:
+            return os.open(f"{self.workspace.root}/frames/{unit}.jpegs", os.O_RDONLY)
+        except FileNotFoundError:
+            raise DamagedUnitError(unit) from None
 
     def _table_path(self, unit: str) -> Path:
         return self.workspace.frames / f"{unit}.parquet"
@@ -85,7 +93,7 @@ class FrameStore:
     @contextmanager
     def new_unit(self, pieces: Sequence[str]) -> Iterator[UnitWriter]:
         name = fingerprint(*pieces)
-        with atomic_file(self.jpegs_path(name)) as jpegs:
+        with atomic_file(self._jpegs_path(name)) as jpegs:
             writer = UnitWriter(name, jpegs)
             yield writer
         rows = np.array(writer.rows, FRAME)
@@ -119,12 +127,12 @@ class FrameStore:
 
     def discard(self, unit: str) -> None:
         self._table_path(unit).unlink(missing_ok=True)
-        self.jpegs_path(unit).unlink(missing_ok=True)
+        self._jpegs_path(unit).unlink(missing_ok=True)
 
     def pieces(self) -> dict[str, StoredPiece]:
         """Every piece whose unit is whole."""
         sizes = LocalFolder(str(self.workspace.frames)).entries()
-        known, ledger = self._read_ledger(), {}
+        known, ledger, has_news = self._read_ledger(), {}, False
         for name in sorted(sizes):
             unit, _, suffix = name.partition(".")
             if suffix != "parquet" or f"{unit}.jpegs" not in sizes:
@@ -135,10 +143,11 @@ class FrameStore:
                     pieces = json.loads(self._table(unit).schema.metadata[_PIECES_KEY])
                 except DamagedUnitError:
                     continue
+                has_news = True
             pieces = [StoredPiece(*piece) for piece in pieces]
             if sum(piece.size_bytes for piece in pieces) == sizes.get(f"{unit}.jpegs"):
                 ledger[unit] = sizes[name], pieces
-        if ledger:
+        if has_news:
             write_if_changed(self._ledger_path, json.dumps(ledger).encode())
         return {piece.piece: piece for _, pieces in ledger.values() for piece in pieces}
 
