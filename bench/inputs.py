@@ -30,7 +30,7 @@ INPUTS = {
     # SAYCam is 450 GB for 472 hours, so 2.1 Mbit/s; its transcoder wrote GOP 60, full range.
     "saycam": Input((640, 480), f"{_H264} -b:v 2M -g 60 -color_range pc", 6, 300),
     # The same at x264's default quality, where less of the time goes into reading bits.
-    "saycam-light": Input((640, 480), f"{_H264} -crf 23 -g 60 -color_range pc", 6, 300),
+    "saycam-light": Input((640, 480), f"{_H264} -crf 23 -g 60 -color_range pc", 6, 150),
     "1080p": Input((1920, 1080), f"{_H264} -b:v 6M -g 60 -colorspace bt709", 6, 150),
     "no-b-frames": Input((640, 480), f"{_H264} -b:v 2M -g 60 -bf 0", 6, 150),
     "vp9": Input((1920, 1080), f"{_VP9} -b:v 3M -g 120 -colorspace bt709", 6, 150),

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import secrets
@@ -111,10 +110,9 @@ def three_nodes():
 
 
 def live_nodes(environment):
-    code = "import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()))"
-    return json.loads(
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
-    )
+    code = "import ray; ray.init(); print('alive:', sum(node['Alive'] for node in ray.nodes()))"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+    return int(re.search(rb"alive: (\d+)", output)[1])
 
 
 @pytest.mark.e2e

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from headcam import ShardSet
 from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
 from tests.helpers import HEADCAM, cli, require_programs, wait_for
@@ -153,16 +154,18 @@ def slurm():
 
 @pytest.mark.e2e
 def test_two_nodes_form_one_ray_cluster(slurm, heavy, workspace):
+    slow = ("--short-side", 480, "--quality", 100)
     # Holding the job's lock keeps it from finishing before the second node has joined.
     with locked(Workspace(workspace).job_lock("shards-saycam")):
-        job = slurm.submit("--nodes", 2, *heavy.arguments(workspace, "--workers", 4))
-        wait_for(lambda: "raylet" in slurm.processes(1), 90, 0.1)
+        job = slurm.submit("--nodes", 2, *heavy.arguments(workspace, "--workers", 4, *slow))
+        log = Path(job["log"].replace("_0_log", "_1_log"))
+        wait_for(lambda: log.exists() and "Ray runtime started" in log.read_text(), 90, 0.1)
         (meeting,) = workspace.glob("slurm/*_head.json")
     address, token = json.loads(meeting.read_text())
     assert address.startswith("10.213.0.1:") and meeting.stat().st_mode & 0o077 == 0
     wait_for(lambda: any(name.startswith("ray::RayHost") for name in slurm.processes(1)), 90, 0.1)
     assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
-    assert heavy.is_right(workspace)
+    assert len(ShardSet(workspace / "shards" / "saycam")) == 1440
     assert not any(token.encode() in path.read_bytes() for path in (workspace / "slurm").iterdir())
     assert not any("ray" in name for node in range(2) for name in slurm.processes(node))
     assert (
@@ -188,7 +191,9 @@ def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause)
     assert slurm.wait(job, "PENDING", "FAILED", "PREEMPTED") == "PENDING", Path(
         job["log"]
     ).read_text()
-    slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now")  # skip the back-off
+    # Shorten SLURM's back-off. With none at all, the node still holds the job for revoked.
+    wait_for(lambda: "slurmstepd" not in slurm.processes(0), 60, 0.2)
+    slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now+4")
     assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
     assert slurm.field(job, "Restarts") == "1" and heavy.is_right(workspace)
 

@@ -19,7 +19,7 @@ from headcam.jobs.local import usable_cores
 from headcam.schemas.errors import HeadcamError
 
 _POLL_S = 0.5
-_GRACE_S = 60
+_GRACE_S = 5  # the job must still requeue itself before SLURM kills it
 
 
 @dataclass
@@ -65,7 +65,7 @@ class SlurmTask:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "headcam", *self.command],
             env=environment,
-            preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN),  # that one is for us
+            preexec_fn=lambda: _ignore(signal.SIGUSR2),  # that one is for us
         )
         while self._process.poll() is None:  # `wait` holds a lock that signal handlers need
             time.sleep(_POLL_S)
@@ -78,9 +78,11 @@ class SlurmTask:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_GRACE_S)
+            self._process.kill()  # it resumes from that too
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this before it requeues. Every command resumes by being run again."""
+        _ignore(signal.SIGTERM, signal.SIGUSR2)
         self._stop_command()
         return submitit.helpers.DelayedSubmission(replace(self, _process=None))
 
@@ -125,8 +127,15 @@ def _address_of(node: str) -> str:
     return match[1] if match else node
 
 
+def _ignore(*signals: signal.Signals) -> None:
+    """SLURM signals every process of a job, more than once. `scontrol` must live through that."""
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _requeue_or_end(job_id: str) -> None:
     """SIGTERM means `scancel` or pre-emption, of which most clusters give no other sign."""
+    _ignore(signal.SIGTERM)
     job = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True)
     if re.search(r"\bPreemptTime=\d", job.stdout) and "JobState=RUNNING" in job.stdout:
         signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues
