@@ -57,8 +57,11 @@ test-e2e: $(call installed,dev)
 	tests/install-services.sh
 	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e
 
+# conda-forge has the newest ffmpeg, and the libraries that torchcodec needs.
 bench: $(call installed,bench)
-	$(BIN)/python -m bench --footage "$$FOOTAGE" $(ARGS)
+	@if [ ! -d .venv/ffmpeg ] && command -v micromamba >/dev/null; then \
+		micromamba create -y -q -p "$$PWD/.venv/ffmpeg" -c conda-forge ffmpeg; fi
+	PATH="$$PWD/.venv/ffmpeg/bin:$$PATH" $(BIN)/python -m bench --footage "$$FOOTAGE" $(ARGS)
 
 # Pin what is installed now. CUDA packages differ by platform, and torch pins them itself.
 constraints: setup

@@ -78,6 +78,24 @@ def test_the_python_api_after_the_caller_imported_ray(three_videos, tmp_path):
 
 
 @pytest.mark.e2e
+def test_gpus_are_shared_out_in_the_callers_own_session(tmp_path):
+    code = (
+        "import ray\n"
+        "from tests.test_runner import Model, Needs, Runner, run, stage\n"
+        "ray.init('local', num_cpus=4, num_gpus=2, include_dashboard=False)\n"
+        "with Runner('ray', progress=False) as runner:\n"
+        "    outcomes = run(runner, stage(Model(), needs=Needs(gpus=1)), list(range(300)))\n"
+        "workers = {(gpu, pid) for _, (pid, _, gpu, _) in outcomes}\n"
+        "assert sorted(gpu for gpu, _ in workers) == ['0', '1'], workers\n"
+        "assert ray.is_initialized()\n"
+    )
+    environment = os.environ | privacy.own_ray(tmp_path, secrets.token_hex(32))
+    environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray only counts GPUs, so none need exist
+    root = Path(__file__).parent.parent
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
+
+
+@pytest.mark.e2e
 def test_a_default_run_tries_no_address_but_loopback(heavy, workspace, tmp_path):
     require_programs("unshare", "ip", "strace")
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "trace"]
