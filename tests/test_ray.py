@@ -119,11 +119,12 @@ def three_nodes():
         nodes = [RayNode(1, token, "127.0.0.2")]
         stack.callback(nodes[0].stop)
         address = nodes[0].address()
-        for _ in range(2):
+        environment = privacy.ray_client(token, one_machine=False) | {"RAY_ADDRESS": address}
+        # One at a time: nodes on one machine share a folder, and race for socket names in it.
+        while len(nodes) < 3:
             nodes.append(RayNode(1, token, "127.0.0.2", address))
             stack.callback(nodes[-1].stop)
-        environment = privacy.ray_client(token, one_machine=False) | {"RAY_ADDRESS": address}
-        wait_for(lambda: live_nodes(environment) == 3, 60)
+            wait_for(lambda: live_nodes(environment) == len(nodes), 60)
         yield nodes, environment
 
 
