@@ -17,18 +17,32 @@ if TYPE_CHECKING:
     from headcam.schemas.settings import Source as Source
     from headcam.shards.shard_set import Sample as Sample
     from headcam.shards.shard_set import ShardSet as ShardSet
+    from headcam.shards.stream import Batch as Batch
+    from headcam.shards.stream import FrameStream as FrameStream
+    from headcam.training.augment import MultiCrop as MultiCrop
+    from headcam.training.augment import normalise as normalise
+    from headcam.training.data import measure_input as measure_input
+    from headcam.training.loop import train as train
+    from headcam.training.methods import train_config as train_config
 
 # Names load on first use, so that reading shards does not import a video decoder.
 _HOMES = {
     "Allocation": "jobs.slurm",
+    "Batch": "shards.stream",
     "FrameSettings": "schemas.settings",
+    "FrameStream": "shards.stream",
     "HeadcamError": "schemas.errors",
+    "MultiCrop": "training.augment",
     "Sample": "shards.shard_set",
     "ShardSet": "shards.shard_set",
     "Source": "schemas.settings",
     "make_shards": "pipelines.make_shards",
+    "measure_input": "training.data",
+    "normalise": "training.augment",
     "plan_clean": "pipelines.clean",
     "submit": "jobs.slurm",
+    "train": "training.loop",
+    "train_config": "training.methods",
     "verify_shards": "pipelines.verify_shards",
     "workspace_status": "pipelines.status",
 }

@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,12 @@ def switched(switches: Mapping[str, str]) -> Iterator[None]:
 def keep_s3_clients_local() -> None:
     """Without credentials, S3 clients ask the cloud metadata address for some."""
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+
+
+def keep_ranks_on_loopback() -> None:
+    """The ranks of a training run would listen on the machine's public interface."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
 
 
 def quiet_ray() -> dict[str, str]:

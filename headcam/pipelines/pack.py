@@ -19,6 +19,7 @@ from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Video
+from headcam.shards.chance import seed_of
 from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.layout import microseconds, shard_bounds, shuffle_ranks
 from headcam.shards.manifest import Manifest, read_manifest
@@ -175,7 +176,7 @@ class _View:
     def shuffled_rows(self, store: FrameStore) -> NDArray[np.void]:
         rows = np.empty(sum(piece.frames for _, piece in self._pieces), _ROW)
         ranks, filled = np.empty(len(rows), np.uint64), 0
-        lots = [int(fingerprint(self._seed, text.key_start)[:16], 16) for text in self._texts]
+        lots = [seed_of(self._seed, text.key_start) for text in self._texts]
         for unit_number, frames in enumerate(self._read_units(store)):
             for video_number, piece in self._by_unit[self._units[unit_number]]:
                 part = rows[filled : filled + piece.frames]

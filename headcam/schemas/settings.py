@@ -13,6 +13,7 @@ from headcam.schemas.errors import UsageError
 Dataset = Literal["saycam", "kinetics", "ego4d", "folder"]
 Recipe = Literal["full", "2020"]
 EngineName = Literal["local", "ray"]
+MethodName = Literal["dino"]
 Location = str | os.PathLike[str]
 """A path or an fsspec URL."""
 

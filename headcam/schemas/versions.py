@@ -5,6 +5,7 @@ from headcam.schemas.errors import HeadcamError
 CATALOG = 1
 FRAMES = 1
 SHARDS = 1
+CHECKPOINT = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

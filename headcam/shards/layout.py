@@ -5,6 +5,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from headcam.shards.chance import random_bits
+
 _MAX_SHARD_FRAMES = 5000  # about 100 MB
 _MIN_SHARD_FRAMES = 16
 _READERS = 64
@@ -24,11 +26,5 @@ def microseconds(time_s: NDArray[np.float64]) -> NDArray[np.uint64]:
 
 
 def shuffle_ranks(video_lot: int, time_s: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """Sorting frames by these shuffles them.
-
-    This is SplitMix64 and not NumPy's generator, whose output may change between releases.
-    """
-    x = microseconds(time_s) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(video_lot)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ (x >> np.uint64(31)), np.uint64)
+    """Sorting frames by these shuffles them."""
+    return random_bits(video_lot, microseconds(time_s))

@@ -17,7 +17,7 @@ from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
 from headcam.shards.index import SCHEMA, open_index
 from headcam.shards.manifest import INDEX, REBUILD, read_manifest
-from headcam.shards.tar import BLOCK, decode_record
+from headcam.shards.tar import BLOCK, Record, decode_record
 from headcam.storage.folders import folder_at
 from headcam.storage.tables import numpy_column
 
@@ -84,20 +84,31 @@ class ShardSet:
 
     def read_rows(self, start: int, stop: int) -> Iterator[Sample]:
         """Consecutive rows of one shard, in a single read."""
-        shard = self.manifest.shards[int(self.shard_starts.searchsorted(start, "right")) - 1].name
-        sizes = self._record_sizes[start:stop].tolist()
+        records = self.records_in(self.read_bytes(start, stop), start, stop)
+        return (Sample(key, jpg, json.loads(meta)) for key, jpg, meta in records)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        """The part of one shard that holds these rows, not yet checked."""
+        offset = int(self._offsets[start]) - BLOCK
+        size = int(self._record_sizes[start:stop].sum())
         try:
-            data = memoryview(
-                self.folder.read(shard, int(self._offsets[start]) - BLOCK, sum(sizes))
-            )
+            return self.folder.read(self._shard_of(start), offset, size)
         except OSError as error:
-            raise self._unreadable(shard, f"cannot be read ({error.strerror or error})") from error
-        for row, size in enumerate(sizes, start):
-            record, data = data[:size], data[size:]
-            if xxhash.xxh3_64_intdigest(record) != self._checksums[row]:
-                raise self._unreadable(shard, f"is damaged at byte {self._offsets[row]}")
-            key, jpg, meta = decode_record(record, int(self._sizes[row]))
-            yield Sample(key, jpg, json.loads(meta))
+            cause = f"cannot be read ({error.strerror or error})"
+            raise self._unreadable(self._shard_of(start), cause) from error
+
+    def records_in(self, data: bytes, start: int, stop: int) -> Iterator[Record]:
+        view, end = memoryview(data), 0
+        columns = (c[start:stop].tolist() for c in (self._record_sizes, self._sizes, self._checksums))
+        for record_size, jpg_size, checksum in zip(*columns, strict=True):
+            at, end = end, end + record_size
+            if xxhash.xxh3_64_intdigest(view[at:end]) != checksum:
+                cause = f"is damaged at byte {self._offsets[start] + at}"
+                raise self._unreadable(self._shard_of(start), cause)
+            yield decode_record(data, at, end, jpg_size)
+
+    def _shard_of(self, row: int) -> str:
+        return self.manifest.shards[int(self.shard_starts.searchsorted(row, "right")) - 1].name
 
     def _unreadable(self, name: str, cause: str) -> HeadcamError:
         self._require_unchanged()

@@ -5,6 +5,9 @@ END_OF_ARCHIVE = bytes(2 * BLOCK)
 OVERHEAD_BYTES = 1850
 """What a sample usually takes besides its JPEG: headers, JSON, padding and its index row."""
 
+Record = tuple[str, bytes, bytes]
+"""A key, a JPEG and its JSON."""
+
 # A ustar header, less name, size and checksum. Owner and time are zero: equal input, equal bytes.
 _BEFORE_SIZE = b"0000644\0" + b"0000000\0" * 2
 _BEFORE_CHECKSUM = b"00000000000\0"
@@ -25,8 +28,12 @@ def encode_record(key: str, jpg: bytes, meta: bytes) -> bytes:
     return b"".join((*_member(name + b".jpg", jpg), *_member(name + b".json", meta)))
 
 
-def decode_record(record: bytes | memoryview, jpg_size: int) -> tuple[str, bytes, bytes]:
-    """The key, the JPEG and the JSON."""
-    key = bytes(record[:100]).partition(b".")[0].decode()
-    meta_start = 2 * BLOCK + jpg_size + -jpg_size % BLOCK
-    return key, bytes(record[BLOCK : BLOCK + jpg_size]), bytes(record[meta_start:]).rstrip(b"\0")
+def decode_record(data: bytes, start: int, end: int, jpg_size: int) -> Record:
+    jpg_end = start + BLOCK + jpg_size
+    meta_start = jpg_end + -jpg_size % BLOCK + BLOCK
+    padding = data.find(0, meta_start, end)
+    return (
+        data[start : data.index(b".", start)].decode(),
+        data[start + BLOCK : jpg_end],
+        data[meta_start : padding if padding > 0 else end],
+    )

@@ -41,7 +41,8 @@ def writing(target: object) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
+    """`durable` is for what cannot be made again: it is on the disk before it replaces the old."""
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}{UNFINISHED}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +50,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     try:
         yield _Output(file, path)  # type: ignore[misc]
         with writing(path):
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
             file.close()
             temporary.replace(path)
     except BaseException:

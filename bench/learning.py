@@ -1,0 +1,77 @@
+"""Does DINO learn? Train the `small` preset on some recordings and test on the others.
+
+The task is to tell which held-out recording a patch shows, from its ten nearest neighbours.
+Queries come from each recording's second half and neighbours from its first.
+"""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from bench.measure import print_table
+from headcam import ShardSet, Source, make_shards, normalise, train, train_config
+
+PATCHES, SIZE, NEIGHBOURS = 200, 64, 10
+
+
+def shard_split(footage: Path, folder: Path) -> list[ShardSet]:
+    """Every third recording is held out."""
+    for number, video in enumerate(sorted(footage.glob("*.mp4"))):
+        link = folder / ("held-out" if number % 3 == 1 else "train") / video.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(video.resolve())
+    return [
+        ShardSet(make_shards(Source(folder / n, "folder"), folder / "w", name=n, progress=False).path)
+        for n in ("train", "held-out")
+    ]
+
+
+def patches(frames: ShardSet, half: int, mode: str) -> tuple[torch.Tensor, torch.Tensor]:
+    chance, found = np.random.default_rng(half), []
+    for video in frames.videos:
+        samples = np.array_split(np.array(list(frames.of_video(video))), 2)[half]
+        for sample in chance.choice(samples, PATCHES):
+            image = Image.open(io.BytesIO(sample.jpg)).convert(mode).convert("RGB")
+            side = min(image.size) * 2 // 3
+            x, y = (chance.integers(length - side) for length in image.size)
+            patch = image.resize((SIZE, SIZE), Image.BICUBIC, (x, y, x + side, y + side))
+            found.append(np.asarray(patch).transpose(2, 0, 1))
+    labels = torch.arange(len(frames.videos)).repeat_interleave(PATCHES)
+    return normalise(torch.from_numpy(np.stack(found))), labels
+
+
+@torch.no_grad()
+def knn_accuracy(model, known, asked) -> float:
+    gallery, queries = (torch.nn.functional.normalize(model(x)) for x, _ in (known, asked))
+    nearest = (queries @ gallery.T).topk(NEIGHBOURS).indices
+    return (known[1][nearest].mode().values == asked[1]).float().mean().item()
+
+
+def curve(footage: Path, folder: Path, stops: list[int], seed: int = 0) -> list[list[float]]:
+    """For each stop: the step, the accuracy in grey and in colour, the loss and the collapse."""
+    shutil.rmtree(folder, ignore_errors=True)
+    training, held_out = shard_split(footage, folder)
+    tasks = [[patches(held_out, half, mode) for half in (0, 1)] for mode in ("L", "RGB")]
+    rows = []
+    for steps in stops:
+        config = train_config("dino", "small", overrides={"steps": steps, "seed": seed})
+        run = train(config, training, folder / "run", progress=False)
+        model = timm.create_model(f"local-dir:{run.exported}", pretrained=True).eval()
+        measures = [run.metrics.get(name, float("nan")) for name in ("loss", "collapse")]
+        rows.append([steps, *(knn_accuracy(model, *task) for task in tasks), *measures])
+    return rows
+
+
+def run(footage: Path, cache: Path) -> None:
+    rows = [
+        [steps, f"{grey:.1%}", f"{colour:.1%}", f"{loss:.2f}", f"{collapse:.2f}"]
+        for steps, grey, colour, loss, collapse in curve(
+            footage, cache / "learning", [0, 100, 250, 500, 750, 1000]
+        )
+    ]
+    print_table("learning", ["Step", "k-NN, grey", "k-NN, colour", "Loss", "Collapse"], rows)

@@ -1,0 +1,1 @@
+"""Networks and model services that several parts of headcam use."""

@@ -1,0 +1,1 @@
+"""Train models on shard sets: one loop, and one file for each method."""

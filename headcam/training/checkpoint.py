@@ -1,0 +1,82 @@
+"""`checkpoint.pt`: all that a run needs to go on. It holds only tensors and plain values."""
+
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.storage.atomic import UNFINISHED, atomic_file, write_if_changed
+from headcam.training.config import TrainConfig
+from headcam.training.method import Method
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    out: Path
+    config: TrainConfig
+    shards: list[str]
+    """The fingerprints of the shard sets."""
+    model: Method
+    optimiser: torch.optim.Optimizer
+
+    @property
+    def path(self) -> Path:
+        return self.out / "checkpoint.pt"
+
+    def save(self, step: int) -> None:
+        for leftover in self.out.glob(f"**/.*{UNFINISHED}"):  # of a killed run; they are large
+            leftover.unlink()
+        state = {
+            "format_version": versions.CHECKPOINT,
+            "step": step,
+            "settings": self._settings(),
+            "model": self.model.state_dict(),
+            "optimiser": self.optimiser.state_dict()["state"],
+        }
+        with atomic_file(self.path, durable=True) as file:
+            try:
+                torch.save(state, file)
+            except RuntimeError as error:  # torch's own complaint hides that of a full disk
+                raise error.__context__ or error from None
+        write_if_changed(self.out / "config.json", json.dumps(state["settings"], indent=1).encode())
+
+    def load(self, accept_changes: bool) -> int:
+        """The number of steps that were made; 0 if there is no checkpoint."""
+        if not self.path.exists():
+            return 0
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+            versions.require_version(self.path, state["format_version"], versions.CHECKPOINT)
+            step, saved = int(state["step"]), dict(state["settings"])
+        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError) as error:
+            raise HeadcamError(
+                f"{self.path} is damaged, or is no checkpoint of headcam's. "
+                "Restore it from a copy, or choose another --out."
+            ) from error
+        changes = "; ".join(
+            "other shards" if name == "shards" else f"{name} = {saved[name]}, not {value}"
+            for name, value in self._settings().items()
+            if saved.get(name, value) != value and name not in self.config.FREE_ON_RESUME
+        )
+        if changes and not accept_changes:
+            raise HeadcamError(
+                f"{self.path} was trained with {changes}. Give the same settings, choose another "
+                "--out, or add --accept-changes to go on with the new ones."
+            )
+        try:
+            self.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            raise HeadcamError(
+                f"{self.path} holds another model ({changes}). Choose another --out."
+            ) from error
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["optimiser"]})
+        return step
+
+    def _settings(self) -> dict[str, Any]:
+        settings = self.config.model_dump(mode="json")
+        return {"method": self.config.METHOD, "shards": self.shards, **settings}

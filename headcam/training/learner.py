@@ -1,0 +1,80 @@
+"""One optimiser step of any method, on any number of ranks."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from headcam.schemas.errors import HeadcamError
+from headcam.shards.chance import seed_of
+from headcam.training.config import TrainConfig
+from headcam.training.methods import method_module
+from headcam.training.ranks import Place
+
+
+class Learner:
+    def __init__(self, config: TrainConfig, place: Place) -> None:
+        self._config, self._place = config, place
+        on_gpu = place.device.type == "cuda"
+        torch.manual_seed(config.seed)
+        self.model = method_module(config.METHOD).Model(config).to(place.device)
+        if on_gpu:
+            torch.backends.cudnn.benchmark = True
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if place.ranks > 1:
+                nn.SyncBatchNorm.convert_sync_batchnorm(self.model)  # type: ignore[no-untyped-call]
+        if config.compile or (config.compile is None and on_gpu):
+            self.model.speed_up()
+        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+
+        self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [w for w in self._weights if w.ndim > 1]},
+            {"params": [w for w in self._weights if w.ndim <= 1], "weight_decay": 0},
+        ]
+        self.optimiser = torch.optim.AdamW(
+            groups, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+        )
+        self._parallel = (
+            DistributedDataParallel(self.model, broadcast_buffers=False) if place.ranks > 1 else None
+        )
+
+    def step(self, step: int, inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The loss and the method's measures, on this rank."""
+        config = self._config
+        # Seeding each step leaves no generator to save.
+        torch.manual_seed(seed_of(config.seed, step, self._place.rank))
+        try:
+            loss = self._accumulate_gradients(inputs)
+        except torch.OutOfMemoryError as error:
+            most = min(config.micro_batch, inputs[0].shape[1])
+            raise HeadcamError(
+                f"{self._place.device} has too little memory for {most} images at once. "
+                f"Add --set micro_batch={max(most // 2, 1)}; the global batch stays as it is."
+            ) from error
+
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        norms = torch.stack(torch._foreach_norm(gradients))
+        torch._foreach_mul_(gradients, (config.clip / (norms + 1e-6)).clamp(max=1).unbind())
+        for group in self.optimiser.param_groups:
+            group["lr"] = config.lr * min((step + 1) / max(config.warmup_steps, 1), 1)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return {"loss": loss, "gradient_norm": norms.norm(), **self.model.finish_step(step)}
+
+    def _accumulate_gradients(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        images, losses = inputs[0].shape[1], []
+        passes = -(-images // self._config.micro_batch)
+        parts = zip(*(tensor.tensor_split(passes, dim=1) for tensor in inputs), strict=True)
+        for number, part in enumerate(parts, 1):
+            with self._parallel.no_sync() if self._parallel and number < passes else nullcontext():
+                with torch.autocast(self._place.device.type, torch.bfloat16, enabled=self._bf16):
+                    loss = (self._parallel or self.model)(list(part)) * (part[0].shape[1] / images)
+                loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def is_finite(self) -> bool:
+        return all(value.isfinite().all() for value in self.model.state_dict().values())

@@ -1,0 +1,76 @@
+"""A run's measures, in `metrics.jsonl`, in TensorBoard and on standard error."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from torch.utils.tensorboard.writer import SummaryWriter
+
+from headcam.storage.atomic import write_if_changed, writing
+from headcam.training.config import TrainConfig
+
+_PRINT_EVERY_S = 5
+
+
+class Log:
+    """Each line has the means since the line before."""
+
+    def __init__(self, out: Path, config: TrainConfig, step: int, progress: bool) -> None:
+        self._path, self._config, self._progress = out / "metrics.jsonl", config, progress
+        self.latest: dict[str, float] = {}
+        self._forget_after(step)
+        self._board = SummaryWriter(out / "tensorboard", purge_step=step + 1)  # type: ignore[no-untyped-call]
+        self._sums: dict[str, float] = {}
+        self._step = self._written_step = step
+        self._written_at, self._printed_at = time.perf_counter(), -float("inf")
+
+    def _forget_after(self, step: int) -> None:
+        """A killed run has logged steps that will be made again, and perhaps half a line."""
+        kept = []
+        with suppress(FileNotFoundError):
+            for line in self._path.read_bytes().splitlines():
+                with suppress(ValueError):
+                    if (row := json.loads(line))["step"] <= step:
+                        kept.append(line + b"\n")
+                        self.latest = row
+        write_if_changed(self._path, b"".join(kept))
+
+    def add(self, step: int, measures: dict[str, float]) -> None:
+        self._step = step
+        self._sums = {name: self._sums.get(name, 0) + value for name, value in measures.items()}
+        if step % self._config.log_every == 0 or self._printed_at < 0:
+            self.write()
+
+    def write(self) -> None:
+        step, steps, now = self._step, self._step - self._written_step, time.perf_counter()
+        if not steps:
+            return
+        step_s = (now - self._written_at) / steps
+        row = {name: total / steps for name, total in self._sums.items()}
+        row["images_per_s"] = self._config.global_batch / step_s
+        row["data_wait"] = row.pop("waited_s") / step_s
+        for name, value in row.items():
+            self._board.add_scalar(name, value, step)  # type: ignore[no-untyped-call]
+        self.latest = {"step": step, **row}
+        with writing(self._path), self._path.open("a") as file:
+            print(json.dumps(self.latest), file=file)
+        self._sums, self._written_step, self._written_at = {}, step, now
+        if now - self._printed_at >= _PRINT_EVERY_S:
+            self._printed_at = now
+            left = timedelta(seconds=round((self._config.steps - step) * step_s))
+            rate, wait = row.pop("images_per_s"), row.pop("data_wait")
+            self.say(
+                f"step {step:,}/{self._config.steps:,}: "
+                + "".join(f"{name} {value:.4g}, " for name, value in row.items())
+                + f"{rate:,.0f} images/s, {wait:.0%} waiting for data, {left} left"
+            )
+
+    def say(self, message: str) -> None:
+        if self._progress:
+            print(message, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self._board.close()  # type: ignore[no-untyped-call]

@@ -1,0 +1,126 @@
+"""The training loop that all methods share."""
+
+import math
+import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.settings import Location
+from headcam.shards.stream import FrameStream, Shards
+from headcam.storage.locks import locked
+from headcam.training.checkpoint import Checkpoint
+from headcam.training.config import TrainConfig
+from headcam.training.data import prepared_batches, spare_cores
+from headcam.training.learner import Learner
+from headcam.training.log import Log
+from headcam.training.ranks import Place, sum_over_ranks, take_place
+from headcam.training.signals import noting_signals
+
+
+@dataclass(frozen=True)
+class TrainSummary:
+    step: int
+    resumed_from: int
+    finished: bool
+    """False if a signal stopped the run."""
+    checkpoint: str
+    exported: str | None
+    metrics: dict[str, float]
+    """The last line of the log. Only rank 0 has this and `exported`."""
+    rank: int
+
+
+def train(
+    config: TrainConfig,
+    shards: Shards,
+    out: Location,
+    *,
+    accept_changes: bool = False,
+    progress: bool = True,
+) -> TrainSummary:
+    """Train up to `config.steps`, going on from the checkpoint in `out` if there is one."""
+    if "://" in str(out):
+        raise UsageError(f"--out {out} must be on a mounted file system.")
+    out = Path(out).expanduser().absolute()
+    with ExitStack() as stack:
+        place = stack.enter_context(take_place(config.device))
+        stream = FrameStream(shards, config.global_batch, config.seed, place.rank, place.ranks)
+        if leads := place.rank == 0:
+            waiting = f"Another run is training in {out}. Waiting for it."
+            stack.enter_context(locked(out / ".lock", lambda: print(waiting, file=sys.stderr)))
+        requests = stack.enter_context(noting_signals())
+
+        learner = Learner(config, place)  # where the other ranks wait for the first
+        sets = [shard_set.manifest.fingerprint for shard_set in stream.sets]
+        checkpoint = Checkpoint(out, config, sets, learner.model, learner.optimiser)
+        step = saved_step = resumed_from = checkpoint.load(accept_changes)
+        log = stack.enter_context(closing(Log(out, config, step, progress))) if leads else None
+        if log:
+            log.say(_opening(config, stream, place, step))
+
+        stream.start_step, stream.stop_step = step, config.steps
+        default_workers = spare_cores(place) if place.device.type == "cuda" else 0
+        workers = default_workers if config.workers is None else config.workers
+        batches = stack.enter_context(closing(prepared_batches(stream, config, workers, place.device)))
+        asked_at = time.perf_counter()
+        for inputs in batches:
+            waited_s = time.perf_counter() - asked_at
+            measures = learner.step(step, inputs)
+            step += 1
+
+            # One exchange gives all ranks the means, and any signal that reached just one of them.
+            asked = {"save": requests.save, "stop": requests.stop}
+            means = _mean_over_ranks(measures | asked | {"waited_s": waited_s}, place)
+            save, stop = means.pop("save") or step % config.checkpoint_every == 0, means.pop("stop")
+            save = save or stop or step == config.steps
+            if not all(map(math.isfinite, means.values())) or (save and not learner.is_finite()):
+                raise _diverged(step, saved_step, checkpoint.path)
+            if log:
+                log.add(step, means)
+            if save:
+                requests.save, saved_step = requests.save and not asked["save"], step
+                if log:
+                    log.write()
+                    checkpoint.save(step)
+                    learner.model.export(out)
+            if stop:
+                break
+            asked_at = time.perf_counter()
+
+        # With nothing left to train, the export may still be older than the checkpoint, or absent.
+        exported = str(learner.model.export(out)) if leads else None
+        _mean_over_ranks({"done": 0}, place)  # no rank ends before the files are written
+    finished, metrics = step >= config.steps, log.latest if log else {}
+    path = str(checkpoint.path)
+    return TrainSummary(step, resumed_from, finished, path, exported, metrics, place.rank)
+
+
+def _mean_over_ranks(values: dict[str, torch.Tensor | float], place: Place) -> dict[str, float]:
+    each = [torch.as_tensor(x, dtype=torch.float32, device=place.device) for x in values.values()]
+    means = sum_over_ranks(torch.stack(each)) / place.ranks
+    return dict(zip(values, means.tolist(), strict=True))
+
+
+def _opening(config: TrainConfig, stream: FrameStream, place: Place, step: int) -> str:
+    epochs = config.steps * config.global_batch / stream.samples
+    text = (
+        f"{f'Resuming at step {step:,}:' if step else 'Training'} {config.METHOD} on "
+        f"{stream.samples:,} samples, up to step {config.steps:,} ({epochs:,.1f} epochs), "
+        f"on {place.ranks} × {place.device.type}."
+    )
+    if place.device.type == "cuda" and (gpus := torch.cuda.device_count()) > place.ranks_here:
+        text += f" To use all GPUs: torchrun --nproc-per-node {gpus} -m headcam train …"
+    return text
+
+
+def _diverged(step: int, saved_step: int, checkpoint: Path) -> HeadcamError:
+    kept = f"{checkpoint} still holds step {saved_step:,}" if saved_step else "Nothing was saved"
+    return HeadcamError(
+        f"The loss or the weights became NaN or infinite at step {step:,}. {kept}. "
+        "To go on with a lower rate, add: --set lr=… --accept-changes"
+    )

@@ -1,0 +1,56 @@
+"""This process's place in a run of several, as torchrun or `headcam submit` set it up."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from headcam import privacy
+from headcam.schemas.errors import HeadcamError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    ranks: int
+    ranks_here: int
+    device: torch.device
+
+
+@contextmanager
+def take_place(device_type: str) -> Iterator[Place]:
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = torch.device("cpu")
+    if device_type == "cuda" or (device_type == "auto" and torch.cuda.is_available()):
+        if torch.cuda.device_count() < ranks_here:
+            raise HeadcamError(
+                f"{ranks_here} rank(s) on this machine need a GPU each, and torch sees "
+                f"{torch.cuda.device_count()}. Start fewer, or add --set device=cpu."
+            )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    joins = ranks > 1 and not dist.is_initialized()
+    if joins:
+        if ranks == ranks_here:
+            privacy.keep_ranks_on_loopback()
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            os.environ.get("HEADCAM_RENDEZVOUS"),
+            rank=rank,
+            world_size=ranks,
+        )
+    if dist.is_initialized():
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+    yield Place(rank, ranks, ranks_here, device)
+    if joins:  # not after an error, when it could wait for ranks that never come
+        dist.destroy_process_group()
+
+
+def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    if dist.is_initialized():
+        dist.all_reduce(values)
+    return values
