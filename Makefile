@@ -3,20 +3,24 @@ PYTHON ?= python3
 DATASET ?= saycam
 VIDEOS ?= data/$(DATASET)
 WORKSPACE ?= workspace
+METHOD ?= dino
+SHARDS ?= $(WORKSPACE)/shards/$(or $(CHILD),$(DATASET))
+OUT ?= $(WORKSPACE)/runs/$(METHOD)-$(or $(CHILD),$(DATASET))$(if $(PRESET),-$(PRESET))
 FOOTAGE ?= $(HEADCAM_TEST_DATA)/footage
 
 BIN := .venv/bin
 installed = .venv/installed-$(1)
 # Values reach the shell through the environment, so that spaces and quotes in paths stay text.
-export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE
+export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS OUT
 
-.PHONY: help demo shards setup lint test test-e2e bench constraints
+.PHONY: help demo shards train setup lint test test-e2e bench constraints
 .PRECIOUS: $(call installed,%)
 
 help:
 	@echo 'make demo       shard and verify sample recordings'
 	@echo 'make shards     CHILD=S|A|Y|SAY, or DATASET=kinetics|ego4d|folder'
 	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
+	@echo 'make train      CHILD=S, or SHARDS=a shard set [PRESET=debug] [OUT=...] [ARGS=...]'
 	@echo 'make test       lint, types and tests'
 	@echo 'make test-e2e   the slow tests: several Ray nodes, SLURM, S3'
 	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
@@ -42,6 +46,10 @@ shards: $(call installed,core) \
 		$(if $(CHILD),--child "$$CHILD") $(if $(HOURS),--hours "$$HOURS") \
 		$(if $(ENGINE),--engine "$$ENGINE") $(ARGS)
 
+train: $(call installed,train)
+	@$(BIN)/headcam train "$$METHOD" --shards "$$SHARDS" --out "$$OUT" \
+		$(if $(PRESET),--preset "$$PRESET") $(ARGS)
+
 setup: $(call installed,dev) $(call installed,bench)
 
 lint: $(call installed,dev)
@@ -61,6 +69,8 @@ test-e2e: $(call installed,dev)
 bench: $(call installed,bench)
 	@if [ ! -d .venv/ffmpeg ] && command -v micromamba >/dev/null; then \
 		micromamba create -y -q -p "$$PWD/.venv/ffmpeg" -c conda-forge ffmpeg; fi
+	@# Its own pins would downgrade NumPy and transformers; it reads as well without them.
+	$(BIN)/python -m pip install --quiet --no-deps -c constraints.txt mosaicml-streaming
 	PATH="$$PWD/.venv/ffmpeg/bin:$$PATH" $(BIN)/python -m bench --footage "$$FOOTAGE" $(ARGS)
 
 # Pin what is installed now. CUDA packages differ by platform, and torch pins them itself.

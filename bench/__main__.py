@@ -3,14 +3,15 @@
 import argparse
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
-from bench import jobs, memory, shards
+from bench import shards
 from bench.inputs import INPUTS
 from bench.measure import machine
 from bench.peers import PEERS
 
-SUITES = ("shards", "memory", "jobs")
+SUITES = ("shards", "memory", "jobs", "stream", "training", "learning")
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("--footage", type=Path, required=True, help="a folder of real .mp4 files")
@@ -21,17 +22,16 @@ parser.add_argument("--peer", action="append", choices=PEERS)
 parser.add_argument("--rounds", type=int, default=1, help="report the median of this many")
 options = parser.parse_args()
 
-if not (ffmpeg := shutil.which("ffmpeg")):
-    raise SystemExit(
-        "Put a recent ffmpeg on PATH, with its shared libraries, such as conda-forge's."
-    )
-
-version = subprocess.check_output([ffmpeg, "-version"], text=True).split()[2]
-print(f"{machine()}, ffmpeg {version}")
 suites = options.suite or SUITES
+print(machine())
+if {"shards", "jobs", "memory"} & set(suites):
+    if not (ffmpeg := shutil.which("ffmpeg")):
+        raise SystemExit(
+            "Put a recent ffmpeg on PATH, with its shared libraries, such as conda-forge's."
+        )
+    print("ffmpeg", subprocess.check_output([ffmpeg, "-version"], text=True).split()[2])
 if "shards" in suites:
     shards.run(options.footage, options.cache, options.input, options.peer, options.rounds)
-if "jobs" in suites:
-    jobs.run(options.footage, options.cache)
-if "memory" in suites:
-    memory.run(options.footage, options.cache)
+for suite in suites:
+    if suite != "shards":
+        import_module(f"bench.{suite}").run(options.footage, options.cache)

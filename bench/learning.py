@@ -26,7 +26,9 @@ def shard_split(footage: Path, folder: Path) -> list[ShardSet]:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(video.resolve())
     return [
-        ShardSet(make_shards(Source(folder / n, "folder"), folder / "w", name=n, progress=False).path)
+        ShardSet(
+            make_shards(Source(folder / n, "folder"), folder / "w", name=n, progress=False).path
+        )
         for n in ("train", "held-out")
     ]
 

@@ -11,11 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from headcam import FrameSettings, ShardSet, Source, make_shards
 from headcam.schemas.videos import Recording, Video
+from headcam.shards.staging import Staging
+from headcam.storage.folders import LocalFolder
 from headcam.video.frames import SpanFrames
 from headcam.video.probe import probe_video
 
@@ -125,3 +128,14 @@ def require_programs(*names):
 
 def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def counted_set(parent, name, count, shards):
+    """A set of numbered samples of 2,048 bytes each, with no real pictures."""
+    staging = Staging(LocalFolder(str(parent)), name, "0" * 32)
+    parts = np.array_split(np.arange(count), shards)
+    for number, part in enumerate(parts):
+        staging.write_shard(number, ((f"{name}{n:08d}", b"%d" % n, b"{}") for n in part))
+    blank = {"video": "", "time_s": 0.0, "subject": None, "age_days": None}
+    staging.publish(({k: [v] * len(part) for k, v in blank.items()} for part in parts), {}, {})
+    return ShardSet(parent / name)

@@ -17,6 +17,7 @@ from headcam import ShardSet
 from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
 from tests.helpers import HEADCAM, cli, require_programs, wait_for
+from tests.training import logged
 
 SHARDS = ("shards", "videos; rm -r $HOME\nreboot", "--dataset", "folder")
 
@@ -46,6 +47,7 @@ def test_dry_run_prints_the_script(tmp_path):
         (("--partition", "a\nreboot", *SHARDS), "one line"),
         (("--sbatch", "a;b=c", *SHARDS), "no option of sbatch"),
         (("--nodes", 2, *SHARDS, "--engine", "local"), "only one node"),
+        (("train", "dino", "--shards", "S"), "Give --out"),
     ],
 )
 def test_mistakes_show_before_submission(tmp_path, arguments, words):
@@ -214,3 +216,23 @@ def test_cancelled_failed_and_refused_jobs_are_not_requeued(slurm, heavy, worksp
         *HEADCAM, "submit", "--partition", "none", *heavy.arguments(workspace), status=1
     )
     assert "invalid partition" in refusal.lower() and "Traceback" not in refusal
+
+
+@pytest.mark.e2e
+def test_training_spans_two_nodes_and_survives_the_time_limit(slurm, three_sharded, tmp_path):
+    out = tmp_path / "run"
+    command = ("train", "dino", "--shards", three_sharded.path, "--preset", "debug", "--out", out)
+    job = slurm.submit("--nodes", 2, *command, "--steps", 150)
+    wait_for(lambda: len(logged(out)) > 3 or slurm.field(job, "JobState") == "FAILED", every_s=0.1)
+    slurm.run("scancel", "--signal=USR2", job["job_id"])
+    assert slurm.wait(job, "PENDING", "FAILED", "COMPLETED") == "PENDING"
+    stopped_at = logged(out)[-1]["step"]
+    wait_for(lambda: all("slurmstepd" not in slurm.processes(n) for n in range(2)), 60, 0.2)
+    slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now+4")
+    assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
+    log = Path(job["log"]).read_text()
+    assert f"Resuming at step {stopped_at}:" in log and "on 2 × cpu" in log
+    assert [row["step"] for row in logged(out)] == list(range(1, 151))
+
+    assert slurm.wait(slurm.submit(*command, "--steps", 152)) == "COMPLETED"  # on one node
+    assert logged(out)[-1]["step"] == 152

@@ -11,7 +11,9 @@ from typer import Argument, Option
 
 import headcam
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
+from headcam.cli.train import checked_config
 from headcam.schemas.errors import UsageError
+from headcam.schemas.settings import Spread
 from headcam.storage.disk import format_bytes
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ def submit(
     cpus: Annotated[int, Option(help="CPUs on each node.")] = 16,
     gpus: Annotated[int, Option(help="GPUs on each node.")] = 0,
     mem_gb: Annotated[
-        float | None, Option(help="Memory on each node.", show_default="2, and 0.5 for each CPU")
+        float | None, Option(help="Memory on each node.", show_default="2 + 0.5 a CPU + 16 a GPU")
     ] = None,
     minutes: Annotated[int, Option(help="The time limit, at which the job requeues.")] = 240,
     partition: Annotated[str | None, Option(help="The SLURM partition.")] = None,
@@ -93,7 +95,7 @@ def submit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the job script and stop.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a command under SLURM, on a Ray cluster over the job's nodes. Pre-emption requeues it.
+    """Run a command under SLURM, on Ray or as ranks over the job's nodes. Pre-emption requeues it.
 
     Example: headcam submit --nodes 4 --cpus 32 shards data/saycam --dataset saycam --child S
     """
@@ -103,10 +105,13 @@ def submit(
         command = command[command[0] == "headcam" :]
         options = _parse(context, command)
         if workspace and options.get("workspace") == "workspace":
-            command = [command[0], "-w", workspace, *command[1:]]
+            command = [*command, "-w", workspace]
+        spread: Spread = "ray" if options.get("engine", "local") != "local" else "none"
+        if command[0] == "train":
+            spread, workspace = "ranks", workspace or options["out"]
+            _check_training(options, nodes * max(gpus, 1))
         workspace = workspace or options.get("workspace") or "workspace"
-        uses_ray = options.get("engine", "local") != "local"
-        if nodes > 1 and not uses_ray:
+        if nodes > 1 and spread == "none":
             raise UsageError(f"This `{command[0]}` would use only one node. Drop --nodes.")
         extra = dict(option.lstrip("-").partition("=")[::2] for option in sbatch or ())
         allocation = slurm.Allocation(nodes, cpus, gpus, mem_gb, minutes, partition, account, extra)
@@ -114,9 +119,15 @@ def submit(
             script = slurm.job_script(command, allocation, workspace)
             report(as_json, {"script": script}, script.splitlines())
             return
-        job = slurm.submit(command, allocation, workspace, uses_ray)
-    next_step = f"Next: headcam status -w {short(workspace)}"
+        job = slurm.submit(command, allocation, workspace, spread)
+    follow = f"tail -F {short(job.log)}"
+    next_step = f"Next: {f'headcam status -w {short(workspace)}' if spread == 'ray' else follow}"
     report(as_json, asdict(job), [f"Submitted job {job.job_id}. Log: {short(job.log)}", next_step])
+
+
+def _check_training(options: dict[str, Any], ranks: int) -> None:
+    config = checked_config(options)
+    headcam.FrameStream(options["shards"], config.global_batch, rank=0, world_size=ranks)
 
 
 def _parse(context: typer.Context, command: list[str]) -> dict[str, Any]:

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 
 
 def shards(
-    videos: Annotated[str, Argument(help="A folder of recordings, a URL, or one video.")],
+    videos: Annotated[
+        str, Argument(help="A folder of recordings or classes, a URL, or one video.")
+    ],
     dataset: Annotated[Dataset, Option(help="How the files are named and described.")],
     workspace: WorkspaceOption = "workspace",
     child: Annotated[str | None, Option(help="SAYCam: S, A, Y or SAY.")] = None,
@@ -37,6 +39,9 @@ def shards(
         str | None, Option(help="The shard set's name.", show_default="the child, else the dataset")
     ] = None,
     hours: Annotated[float | None, Option(help="Take a seeded subset of this length.")] = None,
+    fraction: Annotated[
+        float | None, Option(help="Images: take this seeded share of each class, such as 0.1.")
+    ] = None,
     tables: Annotated[
         list[str] | None,
         Option(
@@ -68,7 +73,7 @@ def shards(
 ) -> None:
     """Turn videos into a shuffled WebDataset shard set. Only what is missing is done."""
     with clear_errors(as_json):
-        source = Source(videos, dataset, child, hours, tables or (), metadata)
+        source = Source(videos, dataset, child, hours, tables or (), metadata, fraction)
         frames = FrameSettings(fps, short_side, quality, recipe)
         summary = headcam.make_shards(
             source,
@@ -82,7 +87,8 @@ def shards(
             strict=strict,
             check_disk=disk_check,
         )
-    next_step = f"Next: headcam verify {short(summary.path)} --source {short(videos)}"
+    next_step = f"Next: headcam verify {short(summary.path)}"
+    next_step += f" --source {short(videos)}" * (dataset != "images")
     report(as_json, summary_fields(summary), [*_describe_shards(summary, workspace), next_step])
 
 
@@ -138,10 +144,11 @@ def demo(
 def _describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
     hours = summary.hours
     length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+    content = f"frames from {summary.videos:,} video(s), {length},"
     yield (
         f"{'Made' if summary.rebuilt else 'Already up to date:'} {short(summary.path)}: "
-        f"{summary.frames:,} frames from {summary.videos:,} video(s), {length}, "
-        f"in {summary.shards:,} shard(s), {format_bytes(summary.size_bytes)}."
+        f"{summary.frames:,} {content if summary.videos else 'images'} in "
+        f"{summary.shards:,} shard(s), {format_bytes(summary.size_bytes)}."
     )
     yield from summary.notes
     if summary.problems:

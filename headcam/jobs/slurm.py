@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headcam.schemas.errors import HeadcamError, UsageError, require_extra
-from headcam.schemas.settings import Location, require_range
+from headcam.schemas.settings import Location, Spread, require_range
 from headcam.storage.atomic import writing
 from headcam.storage.workspace import Workspace
 
@@ -29,7 +29,7 @@ class Allocation:
     """For each node, as are `gpus` and `mem_gb`."""
     gpus: int = 0
     mem_gb: float | None = None
-    """By default 2 GB, and half a GB for each CPU."""
+    """By default 2 GB, half a GB for each CPU and 16 GB for each GPU."""
     minutes: int = 240
     partition: str | None = None
     account: str | None = None
@@ -68,11 +68,12 @@ def submit(
     command: Sequence[str],
     allocation: Allocation = Allocation(),
     workspace: Location = "workspace",
-    ray: bool = True,
+    spread: Spread | None = None,
 ) -> Submitted:
-    """Run `headcam *command` as a job. With `ray`, a Ray cluster over its nodes does the work."""
+    """Run `headcam *command` as a job. By default `train` runs as ranks, and all else on Ray."""
+    spread = spread or ("ranks" if command and command[0] == "train" else "ray")
     executor = _executor(command, allocation, workspace)
-    if ray:
+    if spread == "ray":
         require_extra("ray", "cluster")
     if not shutil.which("sbatch"):
         raise HeadcamError(
@@ -87,7 +88,7 @@ def submit(
         executor.folder.mkdir(parents=True, exist_ok=True)
         executor.folder.chmod(0o700)  # it holds the job's pickle and the cluster's token
     try:
-        job = executor.submit(SlurmTask(list(command), os.getcwd(), ray))
+        job = executor.submit(SlurmTask(list(command), os.getcwd(), spread, allocation.gpus))
     except FailedJobError as error:
         reason = " ".join(str(error).split())
         raise HeadcamError(f"SLURM refused the job: {reason}. Change what it names.") from error
@@ -109,13 +110,14 @@ def _executor(
     if not str(folder).isprintable() or "%" in str(folder) or "\\" in str(folder):
         raise UsageError(f"SLURM cannot write logs to {str(folder)!r}. Choose a plainer -w.")
     executor = AnywhereExecutor(folder, max_num_timeout=_MAX_TIMEOUTS)
+    mem_gb = allocation.mem_gb or 2 + allocation.cpus / 2 + 16 * allocation.gpus
     executor.update_parameters(
         job_name="headcam-" + re.sub(r"\W", "", command[0] if command else ""),
         nodes=allocation.nodes,
         ntasks_per_node=1,
         cpus_per_task=allocation.cpus,
         gpus_per_node=allocation.gpus or None,
-        mem=f"{round(1024 * (allocation.mem_gb or 2 + allocation.cpus / 2))}M",
+        mem=f"{round(1024 * mem_gb)}M",
         time=allocation.minutes,
         partition=allocation.partition,
         account=allocation.account,

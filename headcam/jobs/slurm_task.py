@@ -1,90 +1,109 @@
-"""What runs on each node of a SLURM job. The first also heads Ray and runs the command."""
+"""What runs on each node of a SLURM job: Ray, the ranks of a training run, or the command alone."""
 
 import json
 import os
 import re
 import secrets
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import psutil
 import submitit
 
 from headcam import privacy
 from headcam.jobs.local import usable_cores
 from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Spread
 
 _POLL_S = 0.5
-_GRACE_S = 5  # the job must still requeue itself before SLURM kills it
+# How long a command gets to stop. The job must still requeue itself before SLURM kills it.
+_GRACE_S, _CHECKPOINT_GRACE_S = 5, 60
 
 
 @dataclass
 class SlurmTask:
     command: list[str]
     folder: str
-    ray: bool
-    _process: "subprocess.Popen[bytes] | None" = None
+    spread: Spread
+    gpus: int
+    _processes: "list[subprocess.Popen[bytes]]" = field(default_factory=list)
 
     def __call__(self) -> None:
         job = submitit.JobEnvironment()
         os.chdir(self.folder)
-        signal.signal(signal.SIGTERM, lambda *_: _requeue_or_end(job.job_id))
+        signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm(job))
         # A requeued job keeps its id, and must not find the head of its last life.
         life = f"{job.job_id}_{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         meeting = _Meeting(
             job.paths.folder / f"{life}_head.json", job.paths.folder / f"{life}_over"
         )
         cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or usable_cores())
+        leads = job.global_rank == 0
+        peer = _address_of(job.hostnames[-1 if leads else 0]) if job.num_nodes > 1 else None
         try:
             with ExitStack() as stack:
-                if job.global_rank == 0:
-                    peer = _address_of(job.hostnames[-1]) if job.num_nodes > 1 else None
-                    self._lead(stack, meeting, cpus, peer)
-                elif self.ray:
+                if leads:
+                    stack.callback(meeting.end)
+                if self.spread == "ranks":
+                    self._run(_ranks(stack, meeting, job, max(self.gpus, 1), cpus, peer))
+                elif leads:
+                    uses_ray = self.spread == "ray"
+                    self._run([_head_ray(stack, meeting, cpus, peer) if uses_ray else {}])
+                elif self.spread == "ray":
                     _follow(stack, meeting, cpus)
         except HeadcamError as error:
             sys.exit(f"Error: {error}")
 
-    def _lead(self, stack: ExitStack, meeting: "_Meeting", cpus: int, peer: str | None) -> None:
-        stack.callback(meeting.end)
-        environment = dict(os.environ)
-        if self.ray:
-            from headcam.jobs.ray_node import RayNode
-
-            token = secrets.token_hex(32)
-            head = RayNode(cpus, token, peer)
-            stack.callback(head.stop)
-            address = head.address()
-            meeting.announce(address, token)
-            environment |= privacy.ray_client(token, not peer) | {"RAY_ADDRESS": address}
-        stack.callback(self._stop_command)
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "headcam", *self.command],
-            env=environment,
-            preexec_fn=lambda: _ignore(signal.SIGUSR2),  # that one is for us
-        )
-        while self._process.poll() is None:  # `wait` holds a lock that signal handlers need
-            time.sleep(_POLL_S)
-        if self._process.returncode:
-            time.sleep(2)  # if a signal to the whole job ended it, ours is about to arrive
-            sys.exit(max(self._process.returncode, 1))
+    def _run(self, environments: list[dict[str, str]]) -> None:
+        """The command once for each environment, until all are done or one has failed."""
+        try:
+            for environment in environments:
+                self._processes.append(
+                    subprocess.Popen(
+                        [sys.executable, "-m", "headcam", *self.command],
+                        env=os.environ | environment,
+                        preexec_fn=lambda: _ignore(signal.SIGUSR2),  # that one is for us
+                    )
+                )
+            # `wait` holds a lock that signal handlers need.
+            while None in (statuses := [p.poll() for p in self._processes]) and not any(statuses):
+                time.sleep(_POLL_S)
+            if status := next(filter(None, statuses), 0):
+                time.sleep(2)  # if a signal to the whole job ended it, ours is about to arrive
+                sys.exit(max(status, 1))
+        finally:
+            self._stop_command()
 
     def _stop_command(self) -> None:
-        if self._process:
-            self._process.terminate()
+        deadline = time.monotonic() + (_CHECKPOINT_GRACE_S if self.spread == "ranks" else _GRACE_S)
+        for process in self._processes:
+            process.terminate()
+        for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE_S)
-            self._process.kill()  # it resumes from that too
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()  # it resumes from that too
+
+    def _on_sigterm(self, job: submitit.JobEnvironment) -> None:
+        """It means `scancel` or pre-emption, of which most clusters give no other sign."""
+        _ignore(signal.SIGTERM)
+        state = _show("job", job.job_id)
+        if state.get("PreemptTime", "")[:1].isdigit() and state.get("JobState") == "RUNNING":
+            signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues
+        else:
+            sys.exit(128 + signal.SIGTERM)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this before it requeues. Every command resumes by being run again."""
         _ignore(signal.SIGTERM, signal.SIGUSR2)
         self._stop_command()
-        return submitit.helpers.DelayedSubmission(replace(self, _process=None))
+        return submitit.helpers.DelayedSubmission(replace(self, _processes=[]))
 
 
 @dataclass(frozen=True)
@@ -100,6 +119,14 @@ class _Meeting:
         temporary.write_text(json.dumps([address, token]))
         temporary.replace(self.head)
 
+    def wait_for_head(self) -> list[str] | None:
+        """Its address and token, or None if the job is over first."""
+        while not self.is_over():
+            with suppress(FileNotFoundError):
+                return list(json.loads(self.head.read_text()))
+            time.sleep(_POLL_S)
+        return None
+
     def end(self) -> None:
         self.over.touch()
         self.head.unlink(missing_ok=True)
@@ -108,36 +135,73 @@ class _Meeting:
         return self.over.name in os.listdir(self.over.parent)  # NFS caches "no such file"
 
 
+def _head_ray(stack: ExitStack, meeting: _Meeting, cpus: int, peer: str | None) -> dict[str, str]:
+    from headcam.jobs.ray_node import RayNode
+
+    token = secrets.token_hex(32)
+    head = RayNode(cpus, token, peer)
+    stack.callback(head.stop)
+    address = head.address()
+    meeting.announce(address, token)
+    return privacy.ray_client(token, not peer) | {"RAY_ADDRESS": address}
+
+
 def _follow(stack: ExitStack, meeting: _Meeting, cpus: int) -> None:
     from headcam.jobs.ray_node import RayNode
 
-    node = None
+    if head := meeting.wait_for_head():
+        address, token = head
+        stack.callback(RayNode(cpus, token, address.rpartition(":")[0].strip("[]"), address).stop)
     while not meeting.is_over():
-        if not node:
-            with suppress(FileNotFoundError):
-                address, token = json.loads(meeting.head.read_text())
-                node = RayNode(cpus, token, address.rpartition(":")[0].strip("[]"), address)
-                stack.callback(node.stop)
-        time.sleep(_POLL_S if not node else 4 * _POLL_S)
+        time.sleep(4 * _POLL_S)
+
+
+def _ranks(
+    stack: ExitStack,
+    meeting: _Meeting,
+    job: submitit.JobEnvironment,
+    count: int,
+    cpus: int,
+    peer: str | None,
+) -> list[dict[str, str]]:
+    """The variables that torchrun would give each of this node's ranks."""
+    shared = {"WORLD_SIZE": count * job.num_nodes, "LOCAL_WORLD_SIZE": count}
+    environment = {"OMP_NUM_THREADS": str(max(cpus // count, 1))}
+    if peer:
+        address, interface = _route_to(peer)
+        if job.global_rank == 0:
+            with socket.create_server((address, 0)) as free:
+                meeting.announce(f"tcp://{address}:{free.getsockname()[1]}", "")
+        if not (head := meeting.wait_for_head()):
+            raise HeadcamError("The job's first node has ended. Its log says why.")
+        rendezvous = head[0]
+        environment["GLOO_SOCKET_IFNAME"] = interface
+    else:  # a file, so that nothing listens
+        rendezvous = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/ranks"
+    environment = environment | dict(os.environ) | {"HEADCAM_RENDEZVOUS": rendezvous}
+    places = ({"RANK": job.global_rank * count + n, "LOCAL_RANK": n} for n in range(count))
+    return [environment | {k: str(v) for k, v in (shared | place).items()} for place in places]
+
+
+def _route_to(peer: str) -> tuple[str, str]:
+    """This node's address and interface on the way to another. No packet is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        address = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return address, next(n for n, held in interfaces if any(a.address == address for a in held))
+
+
+def _show(kind: str, name: str) -> dict[str, str]:
+    shown = subprocess.run(["scontrol", "show", kind, name], capture_output=True, text=True)
+    return dict(reversed(re.findall(r"(\w+)=(\S+)", shown.stdout)))
 
 
 def _address_of(node: str) -> str:
-    details = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True)
-    match = re.search(r"\bNodeAddr=(\S+)", details.stdout)
-    return match[1] if match else node
+    return _show("node", node).get("NodeAddr", node)
 
 
 def _ignore(*signals: signal.Signals) -> None:
     """SLURM signals every process of a job, more than once. `scontrol` must live through that."""
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _requeue_or_end(job_id: str) -> None:
-    """SIGTERM means `scancel` or pre-emption, of which most clusters give no other sign."""
-    _ignore(signal.SIGTERM)
-    job = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True)
-    if re.search(r"\bPreemptTime=\d", job.stdout) and "JobState=RUNNING" in job.stdout:
-        signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues
-    else:
-        sys.exit(128 + signal.SIGTERM)

@@ -28,26 +28,32 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def timm_recipe(architecture: str) -> tuple[str, dict[str, Any]]:
+    name, arguments = ARCHITECTURES.get(architecture, (architecture, {}))
+    if ":" in name or not timm.is_model(name):
+        raise UsageError(
+            f"Unknown architecture {architecture!r}. "
+            f"Choose from {', '.join(ARCHITECTURES)}, or give a name from timm.list_models()."
+        )
+    return name, arguments
+
+
 class Backbone(nn.Module):
     """Images of any size to one feature vector each: the class token, or the pooled map."""
 
     def __init__(self, architecture: str, image_size: int, drop_path: float = 0.0) -> None:
         super().__init__()
-        self._name, self._arguments = ARCHITECTURES.get(architecture, (architecture, {}))
-        if not timm.is_model(self._name) or ":" in self._name:
-            raise UsageError(
-                f"Unknown architecture {architecture!r}. "
-                f"Choose from {', '.join(ARCHITECTURES)}, or give a name from timm.list_models()."
-            )
+        self._name, self._arguments = timm_recipe(architecture)
         is_vit = timm.models.is_model_in_modules(self._name, ["vision_transformer"])
         if is_vit:
             self._arguments = self._arguments | {"img_size": image_size, "dynamic_img_size": True}
         self._image_size = image_size
-        self.net: Any = timm.create_model(
+        net: Any = timm.create_model(
             self._name, num_classes=0, drop_path_rate=drop_path or None, **self._arguments
         )
-        self._patch = self.net.patch_embed.patch_size[0] if is_vit else 1
-        self.width: int = self.net.head_hidden_size
+        self.net: nn.Module = net
+        self._patch = net.patch_embed.patch_size[0] if is_vit else 1
+        self.width: int = net.head_hidden_size
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # As in DINO, what fills no patch is left out: 12 of 96 pixels at a patch size of 14.

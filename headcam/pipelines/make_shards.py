@@ -1,8 +1,9 @@
 """The main job: videos → catalog → frames → shard set."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from typing import Any, NamedTuple
 
 from headcam.jobs.job import open_job
 from headcam.jobs.runner import Runner
@@ -10,7 +11,9 @@ from headcam.pipelines.catalog import Selection, select_videos
 from headcam.pipelines.estimate import estimate_bytes
 from headcam.pipelines.extract import Extract, Extracted, extract_frames, plan_pieces
 from headcam.pipelines.pack import pack_shards
-from headcam.schemas.errors import HeadcamError
+from headcam.pipelines.pack_images import pack_images
+from headcam.pipelines.write_set import Packed, claim
+from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.settings import (
     EngineName,
     FrameSettings,
@@ -19,14 +22,14 @@ from headcam.schemas.settings import (
     require_seed,
     require_set_name,
 )
-from headcam.schemas.videos import Problem
+from headcam.schemas.videos import Probe, Problem, Recording, Video
 from headcam.shards.staging import require_replaceable
 from headcam.sources.find import find_recordings
+from headcam.sources.images import find_images
 from headcam.storage.catalog import Catalog
 from headcam.storage.disk import require_room
 from headcam.storage.folders import Folder, LocalFolder, folder_at
 from headcam.storage.frame_store import DamagedUnitError, FrameStore
-from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
 
 _MAX_REPAIRS = 5
@@ -68,20 +71,59 @@ def make_shards(
     `name` defaults to the child, else the dataset, and `out` to `workspace/shards`. With
     `strict`, a file that cannot be read in full raises `HeadcamError`, and no set is written.
     """
-    name = name if name is not None else source.child or source.dataset
+    if name is None:
+        name = source.child or source.dataset + (f"-{source.fraction:g}" if source.fraction else "")
     require_set_name(name)
     require_seed(seed)
     space = Workspace.at(workspace)
     target = folder_at(out or space.shards) / name
-    listing = find_recordings(source, seed, space.root)
     settings = {"dataset": source.dataset, "child": source.child, **asdict(frames), "seed": seed}
     settings["hours"] = source.hours and float(source.hours)
 
-    with (
-        open_job(space, f"shards-{name}", [listing.folder], engine, workers, progress) as runner,
-        _claim(target, runner) if out else nullcontext(),
-    ):
-        require_replaceable(target)
+    @contextmanager
+    def job(inputs: Folder) -> Iterator[Runner]:
+        with (
+            open_job(space, f"shards-{name}", [inputs], engine, workers, progress) as runner,
+            claim(target, runner) if out else nullcontext(),
+        ):
+            require_replaceable(target)
+            yield runner
+
+    shard = _shard_images if source.dataset == "images" else _shard_videos
+    made = shard(source, space, target, frames, settings, job, strict, check_disk)
+    return ShardsSummary(
+        name=name,
+        path=str(target),
+        **made.packed.manifest.counts,
+        decoded_hours=round(made.decoded_s / 3600, 6),
+        rebuilt=made.packed.rebuilt,
+        problems=sorted(made.problems),
+        notes=made.notes,
+    )
+
+
+_Job = Callable[[Folder], AbstractContextManager[Runner]]
+
+
+class _Made(NamedTuple):
+    packed: Packed
+    problems: list[Problem]
+    notes: list[str]
+    decoded_s: float
+
+
+def _shard_videos(
+    source: Source,
+    space: Workspace,
+    target: Folder,
+    frames: FrameSettings,
+    settings: dict[str, Any],
+    job: _Job,
+    strict: bool,
+    check_disk: bool,
+) -> _Made:
+    listing = find_recordings(source, settings["seed"], space.root)
+    with job(listing.folder) as runner:
         present = [*listing.videos, *(video for video, _ in listing.skipped)]
         catalog = Catalog(space, str(listing.folder), present if listing.is_whole_folder else None)
         selection = select_videos(listing, source.hours, frames, catalog, runner)
@@ -104,9 +146,7 @@ def make_shards(
                     f"{space.problems} gives the reason for each."
                 )
             try:
-                manifest, rebuilt = pack_shards(
-                    extracted.pieces, store, target, settings, runner, check_disk
-                )
+                packed = pack_shards(extracted.pieces, store, target, settings, runner, check_disk)
                 break
             except DamagedUnitError as error:
                 runner.say(f"Decoding {len(error.args)} damaged unit(s) of {space.frames} again.")
@@ -114,24 +154,37 @@ def make_shards(
                     store.discard(unit)
         else:
             raise HeadcamError(f"Files in {space.frames} keep getting damaged. Check that disk.")
-
-    return ShardsSummary(
-        name=name,
-        path=str(target),
-        **manifest.counts,
-        decoded_hours=round(decoded_s / 3600, 6),
-        rebuilt=rebuilt,
-        problems=sorted(bad + selection.copies),
-        notes=listing.notes,
-    )
+    return _Made(packed, bad + selection.copies, listing.notes, decoded_s)
 
 
-def _claim(target: Folder, runner: Runner) -> AbstractContextManager[None]:
-    """Outside the workspace, runs in other workspaces may want the same set."""
-    if not isinstance(target, LocalFolder):
-        return nullcontext()
-    lock = Path(target.parent.path, f".{target.name}.lock")
-    return locked(lock, lambda: runner.say(f"Another run is writing {target}. Waiting for it."))
+def _shard_images(
+    source: Source,
+    space: Workspace,
+    target: Folder,
+    frames: FrameSettings,
+    settings: dict[str, Any],
+    job: _Job,
+    strict: bool,
+    check_disk: bool,
+) -> _Made:
+    if frames.recipe != "full":
+        raise UsageError("--recipe goes with videos. Drop it.")
+    folder = folder_at(source.videos)
+    images, bad = find_images(folder, source.fraction, settings["seed"], space.root)
+    settings = settings | {"fps": None, "fraction": source.fraction and float(source.fraction)}
+
+    def record(problems: list[Problem]) -> None:
+        bad.extend(problems)
+        # Only bad images get a row. The slash keeps them apart from videos in the same folder.
+        catalog = Catalog(space, f"{folder}/", [name for name, _ in bad])
+        for name, problem in bad:
+            catalog.put(Video(Recording(name, "images", name), Probe("")), problem)
+        catalog.save()
+        _enforce(strict, bad, space)
+
+    with job(folder) as runner:
+        packed = pack_images(images, folder, frames, target, settings, runner, check_disk, record)
+    return _Made(packed, bad, [], 0.0)
 
 
 def _record_problems(selection: Selection, extracted: Extracted, catalog: Catalog) -> list[Problem]:

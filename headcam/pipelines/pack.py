@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,25 +12,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from headcam.jobs.runner import Runner
-from headcam.jobs.stage import Failure, Stage
-from headcam.jobs.tally import Tally
+from headcam.pipelines.write_set import Packed, finished_set, write_missing_shards
 from headcam.schemas import versions
-from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Video
 from headcam.shards.chance import seed_of
 from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.layout import microseconds, shard_bounds, shuffle_ranks
-from headcam.shards.manifest import Manifest, read_manifest
 from headcam.shards.staging import Staging
-from headcam.shards.tar import OVERHEAD_BYTES
-from headcam.storage.disk import require_room
+from headcam.shards.tar import META_FIELDS, OVERHEAD_BYTES
 from headcam.storage.folders import Folder
 from headcam.storage.frame_store import FRAME, DamagedUnitError, FrameStore, StoredPiece
 
 _ROW = np.dtype([*FRAME.descr, ("unit", "i4"), ("video", "i4")])
 _MAX_OPEN_FILES = 128
-_META_FIELDS = ("video", "dataset", "subject", "age_days", "label", "split", "stereo", "turned")
 
 
 class VideoText(NamedTuple):
@@ -42,7 +36,7 @@ class VideoText(NamedTuple):
 
     @classmethod
     def of(cls, video: Video) -> "VideoText":
-        meta = json.dumps({name: getattr(video.recording, name) for name in _META_FIELDS})
+        meta = json.dumps({name: getattr(video.recording, name) for name in META_FIELDS})
         start = key_start(video.recording.dataset, video.probe.content_id)
         return cls(start, f'{meta[:-1]}, "time_s": '.encode())
 
@@ -92,11 +86,6 @@ class WriteShard:
             )
 
 
-class Packed(NamedTuple):
-    manifest: Manifest
-    rebuilt: bool
-
-
 def pack_shards(
     pieces: Sequence[tuple[Video, StoredPiece]],
     store: FrameStore,
@@ -108,51 +97,22 @@ def pack_shards(
     """Raises `DamagedUnitError` with every stored unit that has to be decoded again."""
     view = _View([(video, piece) for video, piece in pieces if piece.frames], settings["seed"])
     staging = Staging(target.parent, target.name, view.fingerprint(target.name, settings))
-    staging.remove_others()
-    if manifest := _whole_set(target, staging.fingerprint):
-        staging.remove()
-        runner.record(Tally("pack", "shards", len(manifest.shards)))
+    if manifest := finished_set(staging, runner):
         return Packed(manifest, rebuilt=False)
 
     rows = view.shuffled_rows(store)
     shards = [rows[start:stop] for start, stop in shard_bounds(len(rows))]
-    finished = staging.finished_shards()
-    if check_disk:
-        size = int(rows["size"].sum(dtype=np.int64)) + len(rows) * OVERHEAD_BYTES
-        require_room({target: size * (len(shards) - len(finished)) // len(shards)})
-    plans = (view.plan(n, shard) for n, shard in enumerate(shards) if n not in finished)
-    stage: Stage[ShardPlan, str | None] = Stage(
-        "pack",
-        WriteShard(store, staging),
-        measure="shards",
-        amount=lambda plan: 1,
-        time_limit_s=lambda plan: 120 + len(plan.rows) / 5,
+    size = (int(rows["size"].sum(dtype=np.int64)) + len(rows) * OVERHEAD_BYTES) * check_disk
+    work, limit_s = WriteShard(store, staging), 120 + len(shards[0]) / 5
+    outcomes = write_missing_shards(
+        staging, len(shards), lambda n: view.plan(n, shards[n]), work, limit_s, size, runner
     )
-    damaged = set()
-    with runner.run(stage, plans, len(shards) - len(finished), len(finished)) as outcomes:
-        for plan, outcome in outcomes:
-            if isinstance(outcome, Failure):
-                raise HeadcamError(
-                    f"Shard {plan.number} of {target} could not be written: {outcome.reason}. "
-                    "Run the command again; finished work is kept."
-                )
-            if outcome:
-                damaged.add(outcome)
+    damaged = set(filter(None, outcomes))
     if damaged:
         raise DamagedUnitError(*damaged)
     hours = round(sum(video.usable_s for video in view.videos) / 3600, 6)
     counts = {"videos": len(view.videos), "hours": hours}
     return Packed(staging.publish(view.index_columns(shards), settings, counts), rebuilt=True)
-
-
-def _whole_set(folder: Folder, wanted_fingerprint: str) -> Manifest | None:
-    with suppress(HeadcamError):
-        manifest, sizes = read_manifest(folder), folder.entries()
-        files = (manifest.index, *manifest.shards)
-        is_whole = all(sizes.get(file.name) == file.size_bytes for file in files)
-        if is_whole and manifest.fingerprint == wanted_fingerprint:
-            return manifest
-    return None
 
 
 class _View:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.schemas.errors import HeadcamError, require_extra
+from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.schemas.settings import EngineName, Location, require_range
 from headcam.shards.check import Finding, check_file, check_shard
 from headcam.shards.index import open_index
@@ -55,6 +55,8 @@ def verify_shards(
         require_extra("decord", "verify")
     folder = folder_at(shards)
     manifest = read_manifest(folder)
+    if source is not None and manifest.settings.get("dataset") == "images":
+        raise UsageError(f"{folder} was made from images, and --source reads videos. Drop it.")
     summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames)
     with Runner(engine, workers, progress, shared=[folder]) as runner:
         _check_files(folder, manifest, summary, runner)

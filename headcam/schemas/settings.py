@@ -10,9 +10,11 @@ from typing import Literal, get_args
 
 from headcam.schemas.errors import UsageError
 
-Dataset = Literal["saycam", "kinetics", "ego4d", "folder"]
+Dataset = Literal["saycam", "kinetics", "ego4d", "folder", "images"]
 Recipe = Literal["full", "2020"]
 EngineName = Literal["local", "ray"]
+Spread = Literal["ray", "ranks", "none"]
+"""How a command uses a SLURM job: through Ray, as one rank on each GPU, or on the first node."""
 MethodName = Literal["dino"]
 Location = str | os.PathLike[str]
 """A path or an fsspec URL."""
@@ -58,11 +60,19 @@ class Source:
     """CSV files with a `video` column and `right_side_up`, `allocentric` or both."""
     metadata: Location | None = None
     """Kinetics' CSV or `ego4d.json`, where it is not in its usual place."""
+    fraction: float | None = None
+    """Images only: take this seeded share of each class."""
 
     def __post_init__(self) -> None:
         require_choice("dataset", self.dataset, get_args(Dataset))
         if self.hours is not None and not 0 < self.hours < math.inf:
             raise UsageError(f"--hours is {self.hours}. It must be above 0.")
+        if self.dataset == "images" and (self.hours is not None or self.tables):
+            raise UsageError("--hours and tables go with videos. For images, use --fraction.")
+        if self.fraction is not None:
+            if self.dataset != "images":
+                raise UsageError("--fraction goes with --dataset images. For videos, use --hours.")
+            require_range("--fraction", self.fraction, 1e-6, 1)
         if self.metadata is not None and self.dataset not in ("kinetics", "ego4d"):
             raise UsageError("--metadata goes with --dataset kinetics or ego4d.")
         if self.child is not None:

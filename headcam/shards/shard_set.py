@@ -99,7 +99,9 @@ class ShardSet:
 
     def records_in(self, data: bytes, start: int, stop: int) -> Iterator[Record]:
         view, end = memoryview(data), 0
-        columns = (c[start:stop].tolist() for c in (self._record_sizes, self._sizes, self._checksums))
+        columns = (
+            c[start:stop].tolist() for c in (self._record_sizes, self._sizes, self._checksums)
+        )
         for record_size, jpg_size, checksum in zip(*columns, strict=True):
             at, end = end, end + record_size
             if xxhash.xxh3_64_intdigest(view[at:end]) != checksum:

@@ -47,6 +47,14 @@ class Staging:
                 finished.add(int(match[1]))
         return finished
 
+    def keys_in(self, number: int) -> list[str]:
+        """Of a finished shard."""
+        size = self._set.state(shard_name(self.name, number)).size
+        return list(self._receipt(number, size)["key"])
+
+    def _receipt(self, number: int, size: int) -> Any:
+        return json.loads(self._receipts.read(f"{number}-{size}.json"))
+
     def write_shard(self, number: int, samples: Iterable[tuple[str, bytes, bytes]]) -> None:
         """`samples` are key, JPEG and JSON."""
         name, digest, offset, rows = shard_name(self.name, number), hashlib.sha256(), 0, []
@@ -81,7 +89,7 @@ class Staging:
                         f"Shard {number} is not in {self._set} after it was written. Check that "
                         "every node sees that folder and that no other run writes this set."
                     )
-                columns = json.loads(self._receipts.read(f"{number}-{size}.json"))
+                columns = self._receipt(number, size)
                 shards.append(FileEntry(**columns.pop("file")))
                 columns["shard"] = [shards[-1].name] * shards[-1].frames
                 writer.write_table(table_from_columns(columns | described, index.SCHEMA))

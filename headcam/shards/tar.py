@@ -5,6 +5,8 @@ END_OF_ARCHIVE = bytes(2 * BLOCK)
 OVERHEAD_BYTES = 1850
 """What a sample usually takes besides its JPEG: headers, JSON, padding and its index row."""
 
+META_FIELDS = ("video", "dataset", "subject", "age_days", "label", "split", "stereo", "turned")
+"""What a sample's JSON holds of its recording. `time_s` follows."""
 Record = tuple[str, bytes, bytes]
 """A key, a JPEG and its JSON."""
 

@@ -46,17 +46,11 @@ def list_files(videos: Location, workspace: Location) -> Listing:
     if folder.is_file():
         return Listing(folder.parent, videos=[folder.name], is_whole_folder=False)
     listing = Listing(folder)
-    inside = f"{folder_at(workspace)}/".removeprefix(f"{folder}/")
-    for path in sorted(folder.walk()):
-        printable = path.encode(errors="replace").decode()
-        if inside and path.startswith(inside):
-            continue
-        if path.endswith("/"):
-            listing.skipped.append(Problem(printable, "unreadable folder; check its permissions"))
-        elif not path.lower().endswith(VIDEO_SUFFIXES):
+    for path in paths_below(folder, workspace):
+        if not path.lower().endswith((*VIDEO_SUFFIXES, "/")):
             listing.other_files.append(path)
-        elif printable != path:
-            listing.skipped.append(Problem(printable, "the name is not valid UTF-8; rename it"))
+        elif problem := name_problem(path):
+            listing.skipped.append(problem)
         else:
             listing.videos.append(path)
     if not listing.videos:
@@ -65,6 +59,20 @@ def list_files(videos: Location, workspace: Location) -> Listing:
             ".mts or similar files. Give the folder that holds the recordings."
         )
     return listing
+
+
+def paths_below(folder: Folder, workspace: Location) -> list[str]:
+    inside = f"{folder_at(workspace)}/".removeprefix(f"{folder}/")
+    return sorted(path for path in folder.walk() if not (inside and path.startswith(inside)))
+
+
+def name_problem(path: str) -> Problem | None:
+    printable = path.encode(errors="replace").decode()
+    if path.endswith("/"):
+        return Problem(printable, "unreadable folder; check its permissions")
+    if printable != path:
+        return Problem(printable, "the name is not valid UTF-8; rename it")
+    return None
 
 
 def stem(path: str) -> str:

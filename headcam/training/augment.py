@@ -8,8 +8,8 @@ import simplejpeg
 import torch
 from numpy.typing import NDArray
 
-from headcam.schemas.images import MEAN, STD
 from headcam.schemas.errors import UsageError
+from headcam.schemas.images import MEAN, STD
 from headcam.schemas.settings import require_choice, require_range
 from headcam.shards.chance import uniform
 from headcam.shards.stream import Batch

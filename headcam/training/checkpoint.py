@@ -53,7 +53,14 @@ class Checkpoint:
             state = torch.load(self.path, map_location="cpu", weights_only=True)
             versions.require_version(self.path, state["format_version"], versions.CHECKPOINT)
             step, saved = int(state["step"]), dict(state["settings"])
-        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError) as error:
+        except (
+            RuntimeError,
+            pickle.UnpicklingError,
+            EOFError,
+            OSError,
+            LookupError,
+            TypeError,
+        ) as error:
             raise HeadcamError(
                 f"{self.path} is damaged, or is no checkpoint of headcam's. "
                 "Restore it from a copy, or choose another --out."

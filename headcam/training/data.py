@@ -95,7 +95,9 @@ def measure_input(
                 next(batches)
             started = time.perf_counter()
             # Whole turns, as the workers deliver together.
-            while not done or (done < steps if steps else time.perf_counter() < started + _MEASURE_S):
+            while not done or (
+                done < steps if steps else time.perf_counter() < started + _MEASURE_S
+            ):
                 for _ in range(turn):
                     next(batches)
                 done += turn

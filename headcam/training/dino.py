@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import nn
 
-from headcam.models.backbones import Backbone
+from headcam.models.backbones import Backbone, timm_recipe
 from headcam.training.augment import MultiCrop, Strength, normalise
 from headcam.training.config import Share, TrainConfig
 from headcam.training.method import Method
@@ -40,6 +40,12 @@ class Config(TrainConfig):
     global_scale: tuple[float, float] = MultiCrop.global_scale
     local_scale: tuple[float, float] = MultiCrop.local_scale
 
+    @field_validator("architecture")
+    @classmethod
+    def _require_known(cls, architecture: str) -> str:
+        timm_recipe(architecture)
+        return architecture
+
 
 _TOY = {"outputs": 512, "head_width": 256, "bottleneck": 64, "drop_path": 0, "lr": 1e-3}
 _TOY |= {"teacher_momentum": 0.99, "momentum_steps": 5000}
@@ -68,7 +74,11 @@ class Head(nn.Module):
     def __init__(self, inputs: int, config: Config) -> None:
         super().__init__()
         wide = config.head_width
-        layers = [nn.Linear(inputs, wide), nn.Linear(wide, wide), nn.Linear(wide, config.bottleneck)]
+        layers = [
+            nn.Linear(inputs, wide),
+            nn.Linear(wide, wide),
+            nn.Linear(wide, config.bottleneck),
+        ]
         for layer in layers:
             nn.init.trunc_normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
@@ -92,7 +102,9 @@ class Network(nn.Module):
         return scores
 
 
-def cross_view_loss(scores: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
+def cross_view_loss(
+    scores: torch.Tensor, targets: torch.Tensor, temperature: float
+) -> torch.Tensor:
     """The mean cross-entropy from each target to the scores of every other crop of its image."""
     log_chances = (scores.float() / temperature).log_softmax(-1)
     all_pairs = (targets.sum(0) * log_chances.sum(0)).sum()
@@ -115,7 +127,7 @@ class Model(Method):
 
     def speed_up(self) -> None:
         for network in (self.student, self.teacher):
-            network.compile(dynamic=False)  # type: ignore[no-untyped-call]
+            network.compile(dynamic=False)
         self._loss = torch.compile(cross_view_loss, dynamic=False)
 
     def forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:

@@ -5,7 +5,8 @@ It stays in the processor's cache until it is done, and is rounded only once.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import njit
@@ -30,8 +31,11 @@ EDIT = np.dtype(
 
 _SMALLEST_SIGMA = 0.26  # below this, all neighbours together weigh less than a grey level
 
-_compiled = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-_inlined = njit(inline="always")
+_Function = TypeVar("_Function")
+_compiled: Callable[[_Function], _Function] = njit(
+    cache=True, nogil=True, fastmath=True, error_model="numpy"
+)
+_inlined: Callable[[_Function], _Function] = njit(inline="always")
 _f = np.float32  # a bare number would make the arithmetic 64 bits wide
 
 
@@ -230,7 +234,7 @@ def render(columns: Pixels, edits: NDArray[np.void], which: int, out: Pixels) ->
         for what in edit["order"]:
             adjust(canvas, what, edit["amounts"][what])
     if edit["grey"]:
-        adjust(canvas, np.int64(SATURATION), 0.0)
+        adjust(canvas, SATURATION, 0.0)
     if edit["sigma"] > _SMALLEST_SIGMA:
         blur(canvas, edit["sigma"])
     store(canvas, edit["solarise"], out)

@@ -1,6 +1,7 @@
 """One optimiser step of any method, on any number of ranks."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ class Learner:
         self.model = method_module(config.METHOD).Model(config).to(place.device)
         if on_gpu:
             torch.backends.cudnn.benchmark = True
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(memory_format=torch.channels_last)
             if place.ranks > 1:
                 nn.SyncBatchNorm.convert_sync_batchnorm(self.model)  # type: ignore[no-untyped-call]
         if config.compile or (config.compile is None and on_gpu):
@@ -30,7 +31,7 @@ class Learner:
         self._bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
 
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [w for w in self._weights if w.ndim > 1]},
             {"params": [w for w in self._weights if w.ndim <= 1], "weight_decay": 0},
         ]
@@ -38,7 +39,9 @@ class Learner:
             groups, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
         )
         self._parallel = (
-            DistributedDataParallel(self.model, broadcast_buffers=False) if place.ranks > 1 else None
+            DistributedDataParallel(self.model, broadcast_buffers=False)
+            if place.ranks > 1
+            else None
         )
 
     def step(self, step: int, inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:

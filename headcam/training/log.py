@@ -22,7 +22,7 @@ class Log:
         self._path, self._config, self._progress = out / "metrics.jsonl", config, progress
         self.latest: dict[str, float] = {}
         self._forget_after(step)
-        self._board = SummaryWriter(out / "tensorboard", purge_step=step + 1)  # type: ignore[no-untyped-call]
+        self._board = SummaryWriter(out / "tensorboard", purge_step=step + 1)
         self._sums: dict[str, float] = {}
         self._step = self._written_step = step
         self._written_at, self._printed_at = time.perf_counter(), -float("inf")
@@ -53,7 +53,7 @@ class Log:
         row["images_per_s"] = self._config.global_batch / step_s
         row["data_wait"] = row.pop("waited_s") / step_s
         for name, value in row.items():
-            self._board.add_scalar(name, value, step)  # type: ignore[no-untyped-call]
+            self._board.add_scalar(name, value, step)
         self.latest = {"step": step, **row}
         with writing(self._path), self._path.open("a") as file:
             print(json.dumps(self.latest), file=file)
@@ -73,4 +73,4 @@ class Log:
             print(message, file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        self._board.close()  # type: ignore[no-untyped-call]
+        self._board.close()

@@ -66,7 +66,9 @@ def train(
         stream.start_step, stream.stop_step = step, config.steps
         default_workers = spare_cores(place) if place.device.type == "cuda" else 0
         workers = default_workers if config.workers is None else config.workers
-        batches = stack.enter_context(closing(prepared_batches(stream, config, workers, place.device)))
+        batches = stack.enter_context(
+            closing(prepared_batches(stream, config, workers, place.device))
+        )
         asked_at = time.perf_counter()
         for inputs in batches:
             waited_s = time.perf_counter() - asked_at

@@ -45,7 +45,15 @@ def take_place(device_type: str) -> Iterator[Place]:
         )
     if dist.is_initialized():
         rank, ranks = dist.get_rank(), dist.get_world_size()
-    yield Place(rank, ranks, ranks_here, device)
+    try:
+        yield Place(rank, ranks, ranks_here, device)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            raise HeadcamError(
+                f"Rank {rank} lost touch with another, whose own message may say why. "
+                "Run the command again to go on from the last checkpoint."
+            ) from error
+        raise
     if joins:  # not after an error, when it could wait for ranks that never come
         dist.destroy_process_group()
 

@@ -1,0 +1,110 @@
+"""A shard set straight from class folders of still images."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from headcam.jobs.runner import Runner
+from headcam.pipelines.probe_files import cannot_read
+from headcam.pipelines.write_set import Packed, finished_set, write_missing_shards
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.settings import FrameSettings
+from headcam.schemas.videos import Problem, Recording
+from headcam.shards.index import open_index
+from headcam.shards.keys import TIME_DIGITS, key_start
+from headcam.shards.layout import shard_bounds
+from headcam.shards.staging import Staging
+from headcam.shards.tar import META_FIELDS
+from headcam.sources.images import label_of
+from headcam.storage.folders import Folder
+from headcam.video.still import BadImageError, as_jpeg
+
+_BYTES_FOR_SHORT_SIDE_SQUARED = 0.5  # photos at quality 90, with the tar's overhead
+
+
+@dataclass(frozen=True)
+class WriteImages:
+    folder: Folder
+    frames: FrameSettings
+    staging: Staging
+
+    def __call__(self, plan: tuple[int, list[str]]) -> None:
+        self.staging.write_shard(plan[0], self._samples(plan[1]))
+
+    def read(self, name: str) -> bytes | Problem:
+        try:
+            return as_jpeg(self.folder.read(name), self.frames)
+        except OSError as error:
+            return Problem(name, cannot_read(error))
+        except BadImageError as error:
+            return Problem(name, str(error))
+
+    def _samples(self, names: list[str]) -> Iterator[tuple[str, bytes, bytes]]:
+        problems = []
+        for name in names:
+            if isinstance(jpg := self.read(name), Problem):
+                problems.append(jpg)
+                continue
+            recording = Recording(name, "images", name, label=label_of(name))
+            meta = {field: getattr(recording, field) for field in META_FIELDS} | {"time_s": 0.0}
+            # Datasets hold equal images under several names, so the key has a hash of each.
+            key = key_start("images", xxhash.xxh3_64_hexdigest(jpg)) + _name_hash(name)
+            yield key, jpg, json.dumps(meta).encode()
+        if len(problems) == len(names):
+            raise HeadcamError(
+                f"Hardly an image in {self.folder} can be read. {': '.join(problems[0])}."
+            )
+
+
+def _name_hash(name: str) -> str:
+    return fingerprint(name)[:TIME_DIGITS]
+
+
+def pack_images(
+    images: list[str],
+    folder: Folder,
+    frames: FrameSettings,
+    target: Folder,
+    settings: dict[str, Any],
+    runner: Runner,
+    check_disk: bool,
+    on_problems: Callable[[list[Problem]], None],
+) -> Packed:
+    """`on_problems` gets the images that were left out, before the set replaces an older one."""
+    stamps = xxhash.xxh3_128()
+    for name in images:
+        with suppress(OSError):
+            stamps.update(f"{name}\0{folder.state(name).stamp}\0".encode())
+    wanted = fingerprint(versions.SHARDS, target.name, settings, len(images), stamps.hexdigest())
+    staging = Staging(target.parent, target.name, wanted)
+    work = WriteImages(folder, frames, staging)
+
+    def explain(kept: set[str]) -> None:
+        missing = ((name, work.read(name)) for name in images if name not in kept)
+        passing = "could not be read earlier; delete the set and run again"
+        on_problems([c if isinstance(c, Problem) else Problem(n, passing) for n, c in missing])
+
+    if manifest := finished_set(staging, runner):
+        with open_index(target) as index:
+            explain(set(index.read(["video"])["video"].to_pylist()))
+        return Packed(manifest, rebuilt=False)
+
+    shards = [images[start:stop] for start, stop in shard_bounds(len(images))]
+    size = int(len(images) * frames.short_side**2 * _BYTES_FOR_SHORT_SIDE_SQUARED) * check_disk
+    limit_s = 120 + 2 * len(shards[0])
+    write_missing_shards(
+        staging, len(shards), lambda n: (n, shards[n]), work, limit_s, size, runner
+    )
+    for number, names in enumerate(shards):
+        written = {key[-TIME_DIGITS:] for key in staging.keys_in(number)}
+        names[:] = (name for name in names if _name_hash(name) in written)
+    explain({name for names in shards for name in names})
+    blank = {"time_s": 0.0, "subject": None, "age_days": None}
+    columns = ({"video": s} | {c: [value] * len(s) for c, value in blank.items()} for s in shards)
+    return Packed(staging.publish(columns, settings, {"videos": 0, "hours": 0.0}), rebuilt=True)

@@ -1,0 +1,71 @@
+"""Write the shards that a staged set lacks, whatever they are made from."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from headcam.jobs.runner import Runner
+from headcam.jobs.stage import Failure, Result, Stage, Unit
+from headcam.jobs.tally import Tally
+from headcam.schemas.errors import HeadcamError
+from headcam.shards.manifest import Manifest, read_manifest
+from headcam.shards.staging import Staging
+from headcam.storage.disk import require_room
+from headcam.storage.folders import Folder, LocalFolder
+from headcam.storage.locks import locked
+
+
+class Packed(NamedTuple):
+    manifest: Manifest
+    rebuilt: bool
+
+
+def claim(target: Folder, runner: Runner) -> AbstractContextManager[None]:
+    """Outside the workspace, runs in other workspaces may want the same set."""
+    if not isinstance(target, LocalFolder):
+        return nullcontext()
+    lock = Path(target.parent.path, f".{target.name}.lock")
+    return locked(lock, lambda: runner.say(f"Another run is writing {target}. Waiting for it."))
+
+
+def finished_set(staging: Staging, runner: Runner) -> Manifest | None:
+    """The set's manifest, if it is whole and is what `staging` would make."""
+    staging.remove_others()
+    folder = staging.parent / staging.name
+    with suppress(HeadcamError):
+        manifest, sizes = read_manifest(folder), folder.entries()
+        files = (manifest.index, *manifest.shards)
+        is_whole = all(sizes.get(file.name) == file.size_bytes for file in files)
+        if is_whole and manifest.fingerprint == staging.fingerprint:
+            staging.remove()
+            runner.record(Tally("pack", "shards", len(manifest.shards)))
+            return manifest
+    return None
+
+
+def write_missing_shards(
+    staging: Staging,
+    shards: int,
+    plan: Callable[[int], Unit],
+    work: Callable[[Unit], Result],
+    limit_s: float,
+    size_bytes: int,
+    runner: Runner,
+) -> list[Result]:
+    """`size_bytes` is the whole set's, or 0 for no check of the disk."""
+    target, finished = staging.parent / staging.name, staging.finished_shards()
+    missing = [number for number in range(shards) if number not in finished]
+    if size_bytes:
+        require_room({target: size_bytes * len(missing) // shards})
+    stage = Stage("pack", work, "shards", amount=lambda _: 1, time_limit_s=lambda _: limit_s)
+    results = []
+    with runner.run(stage, map(plan, missing), len(missing), len(finished)) as outcomes:
+        for _, outcome in outcomes:
+            if isinstance(outcome, Failure):
+                raise HeadcamError(
+                    f"A shard of {target} could not be written: {outcome.reason}. "
+                    "Run the command again; finished work is kept."
+                )
+            results.append(outcome)
+    return results

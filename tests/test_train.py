@@ -1,0 +1,218 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from bench import learning
+from headcam import HeadcamError, measure_input, train, train_config
+from headcam.schemas.errors import UsageError
+from headcam.training import dino
+from tests.helpers import HEADCAM, cli, cli_json, survivors, wait_for
+from tests.training import logged, weights
+
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture
+def run(three_sharded, tmp_path):
+    def run(out="run", shards=three_sharded.path, accept_changes=False, **overrides):
+        config = train_config("dino", "debug", overrides={"steps": 4} | overrides)
+        return train(config, shards, tmp_path / out, accept_changes=accept_changes, progress=False)
+
+    return run
+
+
+def test_a_run_that_is_signalled_and_killed_ends_as_an_unbroken_one(three_sharded, tmp_path):
+    command = ["train", "dino", "--shards", three_sharded.path, "--preset", "debug"]
+    command += ["--set", "drop_path=0.2", "--set", "checkpoint-every = 1000000"]
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+
+    def saved_step():
+        return torch.load(broken / "checkpoint.pt")["step"]
+
+    def start():
+        known = len(logged(broken))
+        process = subprocess.Popen(
+            [*HEADCAM, *command, "--out", broken, "--steps", "5000", "--workers", "2"],
+            env=ONE_THREAD,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        wait_for(lambda: len(logged(broken)) > known + 2)
+        return process
+
+    process = start()
+    os.killpg(process.pid, signal.SIGUSR1)  # as a scheduler does: the workers get it too
+    wait_for((broken / "checkpoint.pt").exists)
+    wait_for(lambda: len(logged(broken)) > saved_step() + 3, every_s=0.02)
+    process.kill()
+    wait_for(lambda: process.poll() and not survivors(process), every_s=0.1)
+
+    process = start()
+    os.killpg(process.pid, signal.SIGTERM)
+    assert b"Traceback" not in process.communicate(timeout=60)[1] and process.returncode == 130
+    assert saved_step() == logged(broken)[-1]["step"]
+
+    steps = saved_step() + 12  # past the end of an epoch
+    for out in (broken, whole):
+        summary = cli_json(*command, "--out", out, "--steps", steps, env=ONE_THREAD)
+        assert (summary["step"], summary["resumed_from"]) == (steps, (steps - 12) * (out == broken))
+    torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+    assert [(r["step"], r["loss"]) for r in logged(broken)] == [
+        (r["step"], r["loss"]) for r in logged(whole)
+    ]
+
+
+def test_two_ranks_and_accumulation_match_one_pass(run, three_sharded, tmp_path):
+    run("one", steps=8)
+    run("parts", steps=8, micro_batch=7)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command = ["-m", "headcam", "train", "dino", "--shards", three_sharded.path, "--json"]
+    command += ["--preset", "debug", "--steps", "8", "--set", "micro_batch=3"]
+    output = subprocess.check_output([*torchrun, *command, "--out", tmp_path / "two"])
+    assert json.loads(output)["step"] == 8
+    for other in ("parts", "two"):
+        torch.testing.assert_close(
+            weights(tmp_path / other), weights(tmp_path / "one"), rtol=0, atol=2e-4
+        )
+        for ours, theirs in zip(logged(tmp_path / other), logged(tmp_path / "one"), strict=True):
+            for name in ("loss", "collapse", "gradient_norm"):
+                assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
+    assert run("two", steps=9).resumed_from == 8  # on another number of ranks
+
+
+def test_logs_and_export(run, tmp_path):
+    summary, out = run(steps=7, log_every=3), tmp_path / "run"
+    rows = logged(out)
+    assert [row["step"] for row in rows] == [1, 3, 6, 7] and summary.metrics == rows[-1]
+    assert all(0 < r["data_wait"] < 1 and 0 < r["collapse"] <= 1 < r["images_per_s"] for r in rows)
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    for name in ("loss", "collapse", "data_wait", "images_per_s"):
+        assert [e.value for e in board.Scalars(name)] == pytest.approx([r[name] for r in rows])
+    exported = load_file(out / "backbone" / "model.safetensors")
+    assert exported["cls_token"].equal(weights(out)["teacher.backbone.net.cls_token"])
+    shutil.rmtree(out / "backbone")
+    assert run(steps=7).metrics == rows[-1] and (out / "backbone" / "config.json").exists()
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_nan_stops_the_run_and_spares_the_checkpoint(run, tmp_path, monkeypatch, where):
+    run()
+    good, loss = (tmp_path / "run" / "checkpoint.pt").read_bytes(), dino.cross_view_loss
+    spoil = {"loss": lambda x: x * torch.nan, "gradient": lambda x: x + (0 * x).sqrt()}[where]
+    monkeypatch.setattr(dino, "cross_view_loss", lambda *inputs: spoil(loss(*inputs)))
+    with pytest.raises(HeadcamError, match=r"NaN or infinite at step 5\..*holds step 4"):
+        run(steps=5)
+    assert (tmp_path / "run" / "checkpoint.pt").read_bytes() == good
+
+
+def test_resume_refuses_what_would_change_the_run(run, three_sharded, tmp_path):
+    run()
+    with pytest.raises(HeadcamError, match=r"lr = 0\.001, not 0\.5"):
+        run(lr=0.5)
+    with pytest.raises(HeadcamError, match="other shards"):
+        run(shards=[three_sharded.path] * 2)
+    with pytest.raises(HeadcamError, match="another model"):
+        run(outputs=64, accept_changes=True)
+    before = weights(tmp_path / "run")["student.head.prototypes"]
+    assert run(steps=6, lr=0, accept_changes=True).step == 6
+    assert weights(tmp_path / "run")["student.head.prototypes"].equal(before)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("kind", ["cut", "empty", "code", "tensor", "newer"])
+def test_a_bad_checkpoint_is_refused_and_kept(run, tmp_path, kind):
+    path = Path(run().checkpoint)
+    if kind in ("cut", "empty"):
+        path.write_bytes(path.read_bytes()[: 9999 * (kind == "cut")])
+    else:
+        trap = Trap(tmp_path / "sprung")
+        torch.save(
+            {"code": trap, "tensor": [torch.ones(1)], "newer": {"format_version": 9}}[kind], path
+        )
+    content = path.read_bytes()
+    with pytest.raises(HeadcamError, match=r"checkpoint\.pt (is damaged|has format version 9)"):
+        run(steps=6)
+    assert path.read_bytes() == content and not (tmp_path / "sprung").exists()
+
+
+def test_a_full_disk_keeps_the_old_checkpoint(run, monkeypatch):
+    path = Path(run().checkpoint)
+    content, opened = path.read_bytes(), Path.open
+
+    def open_full(file, mode="r", **options):
+        is_new = file.name.startswith(".checkpoint")
+        return open("/dev/full", "wb") if is_new else opened(file, mode, **options)
+
+    monkeypatch.setattr(Path, "open", open_full)
+    with pytest.raises(HeadcamError, match=r"checkpoint\.pt: No space left"):
+        run(steps=6)
+    assert path.read_bytes() == content
+
+
+def test_a_damaged_shard_is_one_line_from_a_worker_too(three_sharded, tmp_path):
+    shards = shutil.copytree(three_sharded.path, tmp_path / "set")
+    (shards / "folder-000001.tar").write_bytes(b"")
+    options = ("--shards", shards, "--out", tmp_path / "run", "--preset", "debug", "--workers", 2)
+    result = cli("train", "dino", *options, expect=1)
+    assert "folder-000001.tar is damaged" in result.stderr.splitlines()[-1]
+
+
+def test_data_only(three_sharded):
+    rate = measure_input(train_config("dino", "debug"), three_sharded.path, steps=5)
+    assert rate.images == 80 and rate.images_per_s > 0
+
+
+def test_settings_come_from_preset_file_and_overrides(tmp_path):
+    file = tmp_path / "run.toml"
+    file.write_bytes(b'\xef\xbb\xbfpreset = "vits16"\r\nlr = 3e-4\r\nseed = 4\r\n')
+    config = train_config("dino", file=file, overrides={"seed": "5", "compile": "false"})
+    assert (config.architecture, config.lr, config.seed, config.compile) == (
+        "vits16",
+        3e-4,
+        5,
+        False,
+    )
+    for text, words in [
+        ("LR = 1", "run.toml: dino has no setting 'LR'. Try: lr"),
+        ("lr = -1", "run.toml: lr is -1"),
+        ("lr = nan", "finite"),
+        ("lr: 1", "run.toml is not TOML"),
+        ("preset = 'big'", "Unknown preset"),
+        ("local_scale = [0.5, 0.1]", "two rising shares"),
+        ("architecture = 'hf-hub:a/b'", "Unknown architecture"),
+    ]:
+        file.write_text(text)
+        with pytest.raises(HeadcamError, match=words):
+            train_config("dino", file=file)
+    with pytest.raises(UsageError, match="mounted"):
+        train(config, "shards", "s3://bucket/run")
+
+
+@pytest.mark.e2e
+def test_compiled_and_bf16_runs_follow_the_plain_one(run):
+    plain = run("plain", steps=2).metrics["loss"]
+    assert run("compiled", steps=2, compile=True).metrics["loss"] == pytest.approx(plain, rel=1e-3)
+    halved = run("bf16", steps=2, precision="bf16").metrics["loss"]
+    assert halved != plain and halved == pytest.approx(plain, rel=0.03)
+
+
+@pytest.mark.e2e
+def test_a_small_model_beats_its_random_start_on_held_out_recordings(real_data, tmp_path):
+    start, end = learning.curve(real_data / "footage", tmp_path / "learning", [0, 250])
+    assert end[1] > start[1] + 0.05
