@@ -75,15 +75,19 @@ def test_ranks_share_out_the_same_global_batches(many, ranks, share, start):
 def test_resuming_is_exact_and_reads_nothing_earlier(many, monkeypatch):
     whole = list(islice(FrameStream(many, 512), 90))
     assert list(FrameStream(many, 512, start_step=37, stop_step=90)) == whole[37:]
-    reads, read = [], LocalFolder.read
-    monkeypatch.setattr(LocalFolder, "read", lambda *call: reads.append(call[3]) or read(*call))
+    reads, read = [], LocalFolder.read_soon
+    monkeypatch.setattr(
+        LocalFolder, "read_soon", lambda *call: reads.append(call[3]) or read(*call)
+    )
     list(FrameStream(many, 512, start_step=10**9, stop_step=10**9 + 1))
     assert sum(reads) == 512 * 2048
 
 
 def test_reads_are_few_and_no_byte_is_read_for_another_rank(many, monkeypatch):
-    reads, read = [], LocalFolder.read
-    monkeypatch.setattr(LocalFolder, "read", lambda *call: reads.append(call[3]) or read(*call))
+    reads, read = [], LocalFolder.read_soon
+    monkeypatch.setattr(
+        LocalFolder, "read_soon", lambda *call: reads.append(call[3]) or read(*call)
+    )
     assert len(list(FrameStream(many, 512, rank=1, world_size=4, stop_step=39))) == 39
     assert sum(reads) == 39 * 128 * 2048 and len(reads) < 39 * 128 / 50
 

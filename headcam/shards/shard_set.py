@@ -1,10 +1,10 @@
 """Random access to the samples of a shard set."""
 
-import json
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -17,7 +17,7 @@ from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
 from headcam.shards.index import SCHEMA, open_index
 from headcam.shards.manifest import INDEX, REBUILD, read_manifest
-from headcam.shards.tar import BLOCK, Record, decode_record
+from headcam.shards.tar import BLOCK, Records, decode_records, parse_jsons
 from headcam.storage.folders import folder_at
 from headcam.storage.tables import numpy_column
 
@@ -84,33 +84,28 @@ class ShardSet:
 
     def read_rows(self, start: int, stop: int) -> Iterator[Sample]:
         """Consecutive rows of one shard, in a single read."""
-        records = self.records_in(self.read_bytes(start, stop), start, stop)
-        return (Sample(key, jpg, json.loads(meta)) for key, jpg, meta in records)
+        keys, jpgs, jsons = self.request(start, stop)()
+        return map(Sample, keys, jpgs, parse_jsons(jsons))
 
-    def read_bytes(self, start: int, stop: int) -> bytes:
-        """The part of one shard that holds these rows, not yet checked."""
-        offset = int(self._offsets[start]) - BLOCK
-        size = int(self._record_sizes[start:stop].sum())
-        try:
-            return self.folder.read(self._shard_of(start), offset, size)
-        except OSError as error:
-            cause = f"cannot be read ({error.strerror or error})"
-            raise self._unreadable(self._shard_of(start), cause) from error
+    def request(self, start: int, stop: int) -> Callable[[], Records]:
+        """Begin to fetch consecutive rows of one shard. Call the result to have them."""
+        shard = self.manifest.shards[int(self.shard_starts.searchsorted(start, "right")) - 1].name
+        starts = list(accumulate(self._record_sizes[start:stop].tolist(), initial=0))
+        fetched = self.folder.read_soon(shard, int(self._offsets[start]) - BLOCK, starts[-1])
 
-    def records_in(self, data: bytes, start: int, stop: int) -> Iterator[Record]:
-        view, end = memoryview(data), 0
-        columns = (
-            c[start:stop].tolist() for c in (self._record_sizes, self._sizes, self._checksums)
-        )
-        for record_size, jpg_size, checksum in zip(*columns, strict=True):
-            at, end = end, end + record_size
-            if xxhash.xxh3_64_intdigest(view[at:end]) != checksum:
-                cause = f"is damaged at byte {self._offsets[start] + at}"
-                raise self._unreadable(self._shard_of(start), cause)
-            yield decode_record(data, at, end, jpg_size)
+        def checked() -> Records:
+            try:
+                view = memoryview(data := fetched())
+            except OSError as error:
+                cause = f"cannot be read ({error.strerror or error})"
+                raise self._unreadable(shard, cause) from error
+            found = [xxhash.xxh3_64_intdigest(view[at:end]) for at, end in pairwise(starts)]
+            if found != self._checksums[start:stop].tolist():
+                row = start + (np.array(found, np.uint64) != self._checksums[start:stop]).argmax()
+                raise self._unreadable(shard, f"is damaged at byte {self._offsets[row]}")
+            return decode_records(data, starts, self._sizes[start:stop].tolist())
 
-    def _shard_of(self, row: int) -> str:
-        return self.manifest.shards[int(self.shard_starts.searchsorted(row, "right")) - 1].name
+        return checked
 
     def _unreadable(self, name: str, cause: str) -> HeadcamError:
         self._require_unchanged()

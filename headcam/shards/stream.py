@@ -1,11 +1,9 @@
 """Batches from shard sets, for any number of ranks and workers, from any step."""
 
-import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,12 +17,11 @@ from headcam.schemas.settings import Location, require_range, require_seed
 from headcam.shards.chance import random_bits, seed_of
 from headcam.shards.order import Rows, StreamOrder
 from headcam.shards.shard_set import Sample, ShardSet
-from headcam.shards.tar import Record
+from headcam.shards.tar import Records, parse_jsons
 
 Shards = ShardSet | Location | Sequence[ShardSet | Location]
 
-_WINDOW_BYTES = 32 << 20
-_READ_THREADS = 8  # they hide the latency of a network
+_WINDOW_BYTES = 16 << 20  # over 16 lanes, reads of a megabyte; larger ones miss the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Batch:
     step: int
     keys: list[str] = field(repr=False)
     jpgs: list[bytes] = field(repr=False)
-    jsons: list[bytes] = field(repr=False)
+    _jsons: list[bytes] = field(repr=False)
     epochs: list[int] = field(repr=False)
     """Of each sample: a batch can reach from one epoch into the next."""
     seed: int = field(repr=False)
@@ -47,7 +44,7 @@ class Batch:
 
     @property
     def metas(self) -> list[dict[str, Any]]:
-        return list(json.loads(b"[%b]" % b",".join(self.jsons)))
+        return parse_jsons(self._jsons)
 
     @property
     def seeds(self) -> NDArray[np.uint64]:
@@ -57,18 +54,11 @@ class Batch:
         return random_bits(np.array(hashes, np.uint64), np.array(self.epochs, np.uint64))
 
 
-class _Read(NamedTuple):
-    shards: ShardSet
-    start: int
-    stop: int
-    data: Future[bytes]
-
-
 class _Window(NamedTuple):
     """Some steps that are read together, so that neighbouring rows come in one read."""
 
     steps: range
-    reads: list[_Read]
+    reads: list[Callable[[], Records]]
     places: Rows
     """For each step and slot, the number of its record among all those read."""
     epochs: Rows
@@ -126,17 +116,13 @@ class FrameStream:
         return type(self)
 
     def __iter__(self) -> Iterator[Batch]:
-        threads = ThreadPoolExecutor(_READ_THREADS)
         ahead: deque[_Window] = deque()
-        try:
-            for steps in self._step_groups():
-                ahead.append(self._request(steps, threads))
-                if len(ahead) > 1:
-                    yield from self._batches(ahead.popleft())
-            for window in ahead:
-                yield from self._batches(window)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        for steps in self._step_groups():
+            ahead.append(self._request(steps))
+            if len(ahead) > 1:
+                yield from self._batches(ahead.popleft())
+        for window in ahead:
+            yield from self._batches(window)
 
     def _step_groups(self) -> Iterator[range]:
         worker, workers = _loader_place()
@@ -150,7 +136,7 @@ class FrameStream:
             yield steps[:size]
             steps, size = steps[size:], min(4 * size, most)  # small at first, for a quick start
 
-    def _request(self, steps: range, threads: ThreadPoolExecutor) -> _Window:
+    def _request(self, steps: range) -> _Window:
         share = self.global_batch // self.world_size
         slots = np.arange(share) + self.rank * share
         rows, epochs = self._order.at(np.array(steps)[:, None] * self.global_batch + slots)
@@ -161,18 +147,17 @@ class FrameStream:
         for first, end in pairwise([0, *breaks.tolist(), len(wanted)]):
             number = int(self._set_starts.searchsorted(wanted[first], "right")) - 1
             shards, start = self.sets[number], int(wanted[first] - self._set_starts[number])
-            stop = start + end - first
-            reads.append(_Read(shards, start, stop, threads.submit(shards.read_bytes, start, stop)))
+            reads.append(shards.request(start, start + end - first))
         return _Window(steps, reads, places.reshape(rows.shape), epochs)
 
     def _batches(self, window: _Window) -> Iterator[Batch]:
-        records: list[Record] = []
+        columns: list[list[Any]] = [[], [], []]
         while window.reads:
-            shards, start, stop, data = window.reads.pop(0)
-            records += shards.records_in(data.result(), start, stop)
+            for column, values in zip(columns, window.reads.pop(0)(), strict=True):
+                column += values
         for step, places, epochs in zip(window.steps, window.places, window.epochs, strict=True):
-            keys, jpgs, jsons = zip(*map(records.__getitem__, places.tolist()), strict=True)
-            yield Batch(step, list(keys), list(jpgs), list(jsons), epochs.tolist(), self.seed)
+            keys, jpgs, jsons = (list(map(c.__getitem__, places.tolist())) for c in columns)
+            yield Batch(step, keys, jpgs, jsons, epochs.tolist(), self.seed)
 
 
 def open_sets(shards: Shards) -> list[ShardSet]:

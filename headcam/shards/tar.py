@@ -1,5 +1,8 @@
 """The bytes of a WebDataset sample. `tarfile` would spend longer on headers than on copying."""
 
+import json
+from typing import Any, NamedTuple
+
 BLOCK = 512
 END_OF_ARCHIVE = bytes(2 * BLOCK)
 OVERHEAD_BYTES = 1850
@@ -7,9 +10,8 @@ OVERHEAD_BYTES = 1850
 
 META_FIELDS = ("video", "dataset", "subject", "age_days", "label", "split", "stereo", "turned")
 """What a sample's JSON holds of its recording. `time_s` follows."""
-Record = tuple[str, bytes, bytes]
-"""A key, a JPEG and its JSON."""
 
+_DOT = ord(".")
 # A ustar header, less name, size and checksum. Owner and time are zero: equal input, equal bytes.
 _BEFORE_SIZE = b"0000644\0" + b"0000000\0" * 2
 _BEFORE_CHECKSUM = b"00000000000\0"
@@ -30,12 +32,22 @@ def encode_record(key: str, jpg: bytes, meta: bytes) -> bytes:
     return b"".join((*_member(name + b".jpg", jpg), *_member(name + b".json", meta)))
 
 
-def decode_record(data: bytes, start: int, end: int, jpg_size: int) -> Record:
-    jpg_end = start + BLOCK + jpg_size
-    meta_start = jpg_end + -jpg_size % BLOCK + BLOCK
-    padding = data.find(0, meta_start, end)
-    return (
-        data[start : data.index(b".", start)].decode(),
-        data[start + BLOCK : jpg_end],
-        data[meta_start : padding if padding > 0 else end],
+class Records(NamedTuple):
+    keys: list[str]
+    jpgs: list[bytes]
+    jsons: list[bytes]
+    """Still padded with zero bytes; `parse_jsons` reads them."""
+
+
+def decode_records(data: bytes, starts: list[int], jpg_sizes: list[int]) -> Records:
+    """`starts` has the end of the last record too."""
+    spans = list(zip(starts, jpg_sizes, starts[1:], strict=False))
+    return Records(
+        [data[start : data.index(_DOT, start)].decode() for start, _, _ in spans],
+        [data[start + BLOCK : start + BLOCK + size] for start, size, _ in spans],
+        [data[start + 2 * BLOCK + size + -size % BLOCK : end] for start, size, end in spans],
     )
+
+
+def parse_jsons(jsons: list[bytes]) -> list[dict[str, Any]]:
+    return list(json.loads(b"[%b]" % b",".join(jsons).translate(None, b"\0")))

@@ -1,8 +1,10 @@
 """One interface to a folder of files, on a mounted file system or behind an fsspec URL."""
 
+import io
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +51,9 @@ class Folder(Protocol):
     def open(self, name: str) -> BinaryIO: ...
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes: ...
+
+    def read_soon(self, name: str, offset: int, size: int) -> Callable[[], bytes]:
+        """Begin a read in the background. The result gives its bytes, or raises its error."""
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         """A file that appears once it is whole."""
@@ -120,6 +125,19 @@ class LocalFolder:
         with self.open(name) as file:
             file.seek(offset)
             return file.read(-1 if size is None else size)
+
+    def read_soon(self, name: str, offset: int, size: int) -> Callable[[], bytes]:
+        # The kernel fetches. Copying only when they are needed leaves the bytes in the CPU's cache.
+        path = os.path.join(self.path, name)
+        if sys.platform == "linux":
+            with suppress(OSError), io.FileIO(path) as file:
+                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+
+        def read() -> bytes:
+            with io.FileIO(path) as file:
+                return os.pread(file.fileno(), size, offset)
+
+        return read
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         return atomic_file(Path(self.path, name))

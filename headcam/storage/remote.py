@@ -1,9 +1,12 @@
 """A `Folder` behind an fsspec URL, such as `s3://bucket/prefix`."""
 
+import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, BinaryIO, cast
 
 import fsspec
@@ -14,6 +17,12 @@ from headcam.storage.atomic import writing
 from headcam.storage.folders import FileState, Folder, is_hidden
 
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "mtime", "updated", "created")
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(16)
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,9 @@ class RemoteFolder:
         with self._connect() as (files, path):
             end = None if size is None else offset + size
             return bytes(files.cat_file(f"{path}/{name}", start=offset or None, end=end))
+
+    def read_soon(self, name: str, offset: int, size: int) -> Callable[[], bytes]:
+        return _threads(os.getpid()).submit(self.read, name, offset, size).result
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
