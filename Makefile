@@ -12,8 +12,9 @@ BIN := .venv/bin
 installed = .venv/installed-$(1)
 # Values reach the shell through the environment, so that spaces and quotes in paths stay text.
 export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS OUT
+export PROPOSER DETECTOR BASE_URL MODEL
 
-.PHONY: help demo shards train setup lint test test-e2e bench constraints
+.PHONY: help demo shards train mine setup lint test test-e2e bench constraints
 .PRECIOUS: $(call installed,%)
 
 help:
@@ -21,6 +22,7 @@ help:
 	@echo 'make shards     CHILD=S|A|Y|SAY, or DATASET=kinetics|ego4d|folder'
 	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
 	@echo 'make train      CHILD=S, or SHARDS=a shard set [PRESET=debug] [OUT=...] [ARGS=...]'
+	@echo 'make mine       BASE_URL=an LLM server, or PROPOSER=tracks [MODEL=...] [DETECTOR=...] [ARGS=...]'
 	@echo 'make test       lint, types and tests'
 	@echo 'make test-e2e   the slow tests: several Ray nodes, SLURM, S3'
 	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
@@ -34,6 +36,11 @@ $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing headcam ($*) into .venv' >&2
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
 		-e '.$(if $(filter core,$*),,[$*])' >&2
+	@# ultralytics asks for an OpenCV that needs libGL, which servers lack.
+	@if $(BIN)/python -m pip show --quiet opencv-python 2>/dev/null; then \
+		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \
+		$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
+			--force-reinstall --no-deps opencv-python-headless; fi >&2
 	@touch $@
 
 demo: $(call installed,core)
@@ -49,6 +56,13 @@ shards: $(call installed,core) \
 train: $(call installed,train)
 	@$(BIN)/headcam train "$$METHOD" --shards "$$SHARDS" --out "$$OUT" \
 		$(if $(PRESET),--preset "$$PRESET") $(ARGS)
+
+mine: $(call installed,$(if $(findstring /,$(filter-out %.pt,$(DETECTOR))),mine,yoloe)) \
+		$(if $(filter ray,$(ENGINE))$(RAY_ADDRESS),$(call installed,cluster))
+	@$(BIN)/headcam mine -w "$$WORKSPACE" $(if $(CHILD),--child "$$CHILD") \
+		$(if $(PROPOSER),--proposer "$$PROPOSER") $(if $(DETECTOR),--detector "$$DETECTOR") \
+		$(if $(BASE_URL),--base-url "$$BASE_URL") $(if $(MODEL),--model "$$MODEL") \
+		$(if $(ENGINE),--engine "$$ENGINE") $(ARGS)
 
 setup: $(call installed,dev) $(call installed,bench)
 

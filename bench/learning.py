@@ -54,14 +54,14 @@ def knn_accuracy(model, known, asked) -> float:
     return (known[1][nearest].mode().values == asked[1]).float().mean().item()
 
 
-def curve(footage: Path, folder: Path, stops: list[int], seed: int = 0) -> list[list[float]]:
+def curve(footage: Path, folder: Path, stops: list[int], **settings) -> list[list[float]]:
     """For each stop: the step, the accuracy in grey and in colour, the loss and the collapse."""
     shutil.rmtree(folder, ignore_errors=True)
     training, held_out = shard_split(footage, folder)
     tasks = [[patches(held_out, half, mode) for half in (0, 1)] for mode in ("L", "RGB")]
     rows = []
     for steps in stops:
-        config = train_config("dino", "small", overrides={"steps": steps, "seed": seed})
+        config = train_config("dino", "small", overrides={"steps": steps} | settings)
         run = train(config, training, folder / "run", progress=False)
         model = timm.create_model(f"local-dir:{run.exported}", pretrained=True).eval()
         measures = [run.metrics.get(name, float("nan")) for name in ("loss", "collapse")]
@@ -70,10 +70,16 @@ def curve(footage: Path, folder: Path, stops: list[int], seed: int = 0) -> list[
 
 
 def run(footage: Path, cache: Path) -> None:
+    folder, stops = cache / "learning", [0, 50, 100, 200, 400]
+    seeds = np.array([curve(footage, folder, stops, seed=seed) for seed in range(3)])
+    # With a rate of 0, only batch normalisation's statistics follow the data.
+    controls = np.array([curve(footage, folder, [100], seed=seed, lr=0) for seed in range(3)])
     rows = [
-        [steps, f"{grey:.1%}", f"{colour:.1%}", f"{loss:.2f}", f"{collapse:.2f}"]
-        for steps, grey, colour, loss, collapse in curve(
-            footage, cache / "learning", [0, 100, 250, 500, 750, 1000]
-        )
+        [
+            name,
+            *(f"{x.mean():.1%} ({x.min():.1%}–{x.max():.1%})" for x in runs.T[1:3]),
+            *(f"{x.mean():.2f}" for x in runs.T[3:]),
+        ]
+        for name, runs in [*zip(stops, seeds.swapaxes(0, 1), strict=True), ("100, lr 0", controls[:, 0])]
     ]
     print_table("learning", ["Step", "k-NN, grey", "k-NN, colour", "Loss", "Collapse"], rows)

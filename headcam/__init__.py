@@ -8,11 +8,15 @@ __version__ = "0.1.0.dev0"
 if TYPE_CHECKING:
     from headcam.jobs.slurm import Allocation as Allocation
     from headcam.jobs.slurm import submit as submit
+    from headcam.mining.mine import estimate_mining as estimate_mining
+    from headcam.mining.mine import mine as mine
     from headcam.pipelines.clean import plan_clean as plan_clean
     from headcam.pipelines.make_shards import make_shards as make_shards
     from headcam.pipelines.status import workspace_status as workspace_status
     from headcam.pipelines.verify_shards import verify_shards as verify_shards
     from headcam.schemas.errors import HeadcamError as HeadcamError
+    from headcam.schemas.mining import LlmSettings as LlmSettings
+    from headcam.schemas.mining import MineSettings as MineSettings
     from headcam.schemas.settings import FrameSettings as FrameSettings
     from headcam.schemas.settings import Source as Source
     from headcam.shards.shard_set import Sample as Sample
@@ -32,12 +36,16 @@ _HOMES = {
     "FrameSettings": "schemas.settings",
     "FrameStream": "shards.stream",
     "HeadcamError": "schemas.errors",
+    "LlmSettings": "schemas.mining",
+    "MineSettings": "schemas.mining",
     "MultiCrop": "training.augment",
     "Sample": "shards.shard_set",
     "ShardSet": "shards.shard_set",
     "Source": "schemas.settings",
+    "estimate_mining": "mining.mine",
     "make_shards": "pipelines.make_shards",
     "measure_input": "training.data",
+    "mine": "mining.mine",
     "normalise": "training.augment",
     "plan_clean": "pipelines.clean",
     "submit": "jobs.slurm",

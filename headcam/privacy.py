@@ -1,11 +1,16 @@
 """Switches that keep our dependencies from calling out. Set them before those are imported."""
 
+import ipaddress
 import os
+import re
 import site
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
+
+from headcam.schemas.errors import UsageError
 
 _REAL_HOME = "HEADCAM_REAL_HOME"
 
@@ -25,6 +30,36 @@ def switched(switches: Mapping[str, str]) -> Iterator[None]:
 def keep_s3_clients_local() -> None:
     """Without credentials, S3 clients ask the cloud metadata address for some."""
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+
+
+def host_of(url: str, option: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # Parsers disagree about which host a URL with these characters names.
+        is_plain = not re.search(r"[\\@\s]", url) and parts.port != 0
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname
+    raise UsageError(f"{option} is no plain web address. Write it as http://127.0.0.1:8000.")
+
+
+def is_this_machine(host: str) -> bool:
+    """By its spelling alone: looking a name up would be a request already."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def quiet_model_libraries() -> None:
+    os.environ.update(
+        YOLO_OFFLINE="true",  # no usage events; weights still download when they are asked for
+        YOLO_AUTOINSTALL="false",
+        YOLO_VERBOSE="false",
+        ULTRALYTICS_SAFE_LOAD="true",  # its weights are pickles
+        HF_HUB_DISABLE_TELEMETRY="1",
+        DISABLE_SAFETENSORS_CONVERSION="1",  # else transformers asks a service to convert models
+    )
 
 
 def keep_ranks_on_loopback() -> None:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from urllib.request import urlopen
 
 import pytest
+from torch.utils.data import DataLoader
 
-from headcam import HeadcamError, ShardSet, verify_shards
+from headcam import FrameStream, HeadcamError, ShardSet, verify_shards
 from tests.helpers import cli, cli_json, digests, problems_csv, require_programs, wait_for
 
 pytestmark = pytest.mark.e2e
@@ -65,6 +66,9 @@ def test_from_s3_to_s3(s3, heavy, workspace, tmp_path, engine):
 
     remote, local = ShardSet(f"{out}/saycam"), ShardSet(tmp_path / "fetched")
     assert list(remote) == list(local) and remote[local[700].key] == local[700]
+    streams = (FrameStream(s, 96, start_step=9, stop_step=40) for s in (remote, local))
+    assert list(DataLoader(next(streams), batch_size=None, num_workers=2)) == list(next(streams))
+    assert list(FrameStream(remote, 96, stop_step=20)) == list(FrameStream(local, 96, stop_step=20))
     verdict = cli_json("verify", f"{out}/saycam", "--source", "s3://lab/videos", "--samples", 6)
     assert (verdict["ok"], verdict["compared_with_source"]) == (True, 6)
 

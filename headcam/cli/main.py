@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import jobs, shards, train
+from headcam.cli import jobs, mine, shards, train
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (shards.demo, shards.shards, shards.verify, train.train, jobs.status, jobs.clean):
+for command in (
+    shards.demo,
+    shards.shards,
+    shards.verify,
+    train.train,
+    mine.mine,
+    jobs.status,
+    jobs.clean,
+):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)
 

@@ -4,8 +4,8 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import get_args
@@ -71,30 +71,40 @@ class Runner:
         `remaining` is the amount in `units`, which are drawn only as workers come free.
         """
         tally = Tally(stage.name, stage.measure, done, 0, remaining)
-        self.record(tally)
         if remaining:
+            self.record(tally)
             self._pool_for(stage.needs)  # before the clock starts that the speed is taken from
-        with ExitStack() as stack:
-            shows = self._progress and remaining
-            refresh = stack.enter_context(show_progress(tally)) if shows else lambda: None
+        with self.watch(tally) as refresh:
 
             def outcomes() -> Iterator[tuple[Unit, Result | Failure]]:
-                saved_at = time.monotonic()
                 for batch in self._schedule(stage, iter(units)):
                     for unit, outcome in batch:
                         tally.settle(stage.amount(unit), isinstance(outcome, Failure))
                         yield unit, outcome
                     refresh()
-                    if time.monotonic() - saved_at > _SAVE_TALLY_EVERY_S:
-                        self.record(tally)
-                        saved_at = time.monotonic()
-                self.record(tally)
 
             try:
                 yield outcomes()
             finally:
                 if self._pool and self._pool.is_busy:  # left early: its replies belong to nobody
                     self._pool.stop()
+
+    @contextmanager
+    def watch(self, tally: Tally) -> Iterator[Callable[[], None]]:
+        """Show a tally and keep it on record. Call the result whenever it may have changed."""
+        self.record(tally)
+        saved_at, shows = time.monotonic(), self._progress and tally.remaining
+        with show_progress(tally) if shows else nullcontext(lambda: None) as show:
+
+            def refresh() -> None:
+                nonlocal saved_at
+                show()
+                if time.monotonic() - saved_at > _SAVE_TALLY_EVERY_S:
+                    self.record(tally)
+                    saved_at = time.monotonic()
+
+            yield refresh
+        self.record(tally)
 
     def _schedule(
         self, stage: Stage[Unit, Result], units: Iterator[Unit]

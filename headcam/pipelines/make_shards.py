@@ -131,6 +131,8 @@ def _shard_videos(
 
         store, pieces = FrameStore(space), plan_pieces(selection.videos, frames)
         work, decoded_s = Extract(listing.folder, store, frames), 0.0
+        if frames != FrameSettings():
+            store.note_settings(frames)
         for _ in range(_MAX_REPAIRS):
             stored = store.pieces()
             new_bytes, shard_bytes = estimate_bytes(pieces, stored, frames)

@@ -6,6 +6,9 @@ CATALOG = 1
 FRAMES = 1
 SHARDS = 1
 CHECKPOINT = 1
+REPLIES = 1
+MINING = 1
+CLIPS = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

@@ -1,9 +1,7 @@
 """`catalog.parquet`, one row for each video file, and `problems.csv`, which is a view of it."""
 
-import csv
-import io
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -12,21 +10,16 @@ import pyarrow as pa
 from headcam.schemas import versions
 from headcam.schemas.videos import Interval, Probe, Recording, Span, Video
 from headcam.storage.atomic import write_if_changed
+from headcam.storage.csv_files import write_csv
 from headcam.storage.locks import locked
-from headcam.storage.tables import read_table, table_bytes, versioned_schema
+from headcam.storage.tables import arrow_type, load_table, table_bytes, versioned_schema
 from headcam.storage.workspace import Workspace
-
-_TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
-_TYPES: dict[object, pa.DataType] = {int: _WHOLE, int | None: _WHOLE, float: _REAL, bool: _FLAG}
-for _record in (Interval, Span):
-    _members = {name: _TYPES[kind] for name, kind in _record.__annotations__.items()}
-    _TYPES[tuple[_record, ...]] = pa.list_(pa.struct(_members))  # type: ignore[valid-type]
 
 SCHEMA = versioned_schema(
     versions.CATALOG,
-    root=_TEXT,
-    **{f.name: _TYPES.get(f.type, _TEXT) for f in (*fields(Recording), *fields(Probe))},
-    problem=_TEXT,
+    root=pa.string(),
+    **{f.name: arrow_type(f.type) for f in (*fields(Recording), *fields(Probe))},
+    problem=pa.string(),
 )
 
 
@@ -68,7 +61,8 @@ class Catalog:
             rows = [row for row in read_rows(workspace) if self._keeps(row)]
             rows += [_row(self._root, self._entries[name]) for name in self._changed]
             rows.sort(key=lambda row: (row["video"], row["root"]))
-            write_if_changed(workspace.problems, _problems_csv(rows))
+            problems = [(row["video"], row["problem"]) for row in rows if row["problem"]]
+            write_csv(workspace.problems, ["video", "problem"], problems)
             write_if_changed(workspace.catalog, table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
         self._changed.clear()
         self._needs_saving = False
@@ -83,9 +77,14 @@ class Catalog:
 
 def read_rows(workspace: Workspace) -> list[dict[str, Any]]:
     """A damaged catalog counts as empty: probing the videos brings it back."""
-    path = workspace.catalog
-    table = read_table(path.read_bytes(), SCHEMA, path) if path.exists() else None
+    table = load_table(workspace.catalog, SCHEMA)
     return [] if table is None else list(table.to_pylist())
+
+
+def read_videos(workspace: Workspace) -> list[tuple[str, Video]]:
+    """Each readable video with its folder. Of copies, the one that was taken comes first."""
+    rows = sorted(read_rows(workspace), key=lambda row: row["problem"] is not None)
+    return [(row["root"], _entry(row).video) for row in rows if row["spans"]]
 
 
 def _row(root: str, entry: Entry) -> dict[str, Any]:
@@ -102,15 +101,3 @@ def _entry(row: dict[str, Any]) -> Entry:
     recording = Recording(**{field.name: row[field.name] for field in fields(Recording)})
     probe = Probe(**{field.name: row[field.name] for field in fields(Probe)})
     return Entry(Video(recording, probe), row["problem"])
-
-
-def _problems_csv(rows: Iterable[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["video", "problem"])
-    for row in rows:
-        if row["problem"]:
-            # A spreadsheet would run such a name as a formula; "./" keeps it a valid path.
-            is_formula = row["video"].lstrip().startswith(("=", "+", "-", "@"))
-            writer.writerow(["./" * is_formula + row["video"], row["problem"]])
-    return text.getvalue().encode()

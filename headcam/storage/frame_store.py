@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from headcam.schemas import versions
 from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.settings import FrameSettings
 from headcam.storage.atomic import atomic_file, write_if_changed
 from headcam.storage.folders import LocalFolder
 from headcam.storage.tables import (
@@ -117,6 +118,15 @@ class FrameStore:
         for name in _SCHEMA.names:
             rows[name] = numpy_column(table[name])
         return rows
+
+    def note_settings(self, settings: FrameSettings) -> None:
+        """Pieces are named by their settings, so later stages need to know which to try."""
+        name = f"settings-{fingerprint(asdict(settings))}.json"
+        write_if_changed(self.workspace.frames / name, json.dumps(asdict(settings)).encode())
+
+    def settings_used(self) -> set[FrameSettings]:
+        notes = self.workspace.frames.glob("settings-*.json")
+        return {FrameSettings(), *(FrameSettings(**json.loads(n.read_bytes())) for n in notes)}
 
     def files(self) -> Iterator[tuple[str, Path]]:
         """Each unit's name with each of its files, whole or not. Tables come first."""

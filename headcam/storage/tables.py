@@ -1,7 +1,8 @@
 """Parquet files that carry their format version."""
 
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +10,22 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from headcam.schemas.versions import require_version
+from headcam.storage.atomic import write_if_changed
 
 _VERSION_KEY = b"headcam.format_version"
 
 
 def versioned_schema(version: int, **columns: pa.DataType) -> pa.Schema:
     return pa.schema(columns, metadata={_VERSION_KEY: str(version)})
+
+
+def arrow_type(kind: Any) -> pa.DataType:
+    """For a field of a record: a number, a flag, text, or a tuple of named tuples."""
+    if get_origin(kind) is tuple:
+        members = get_args(kind)[0].__annotations__
+        return pa.list_(pa.struct({name: arrow_type(member) for name, member in members.items()}))
+    plain = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+    return next((plain[base] for base in plain if kind in (base, base | None)), pa.string())
 
 
 def table_bytes(table: pa.Table) -> bytes:
@@ -56,3 +67,12 @@ def _column(values: Any, kind: pa.DataType) -> pa.Array:
 
 def numpy_column(numbers: pa.ChunkedArray) -> NDArray[Any]:
     return np.from_dlpack(numbers.combine_chunks()) if len(numbers) else np.empty(0, np.int64)
+
+
+def load_table(path: Path, schema: pa.Schema) -> pa.Table | None:
+    """None if it is missing or damaged, which for a cache is the same."""
+    return read_table(path.read_bytes(), schema, path) if path.exists() else None
+
+
+def save_table(path: Path, columns: Mapping[str, Any], schema: pa.Schema) -> None:
+    write_if_changed(path, table_bytes(table_from_columns(columns, schema)))

@@ -53,6 +53,32 @@ class Workspace:
         return self.root / "shards"
 
     @property
+    def replies(self) -> Path:
+        return self.root / "replies"
+
+    @property
+    def mining(self) -> Path:
+        """What the miner has worked out, video by video."""
+        return self.root / "mining"
+
+    @property
+    def clips(self) -> Path:
+        return self.root / "clips"
+
+    @property
+    def candidates(self) -> Path:
+        return self.clips / "candidates.parquet"
+
+    @property
+    def known_clips(self) -> Path:
+        return self.clips / "known.parquet"
+
+    @property
+    def clip_videos(self) -> Path:
+        """Apart from the tables, which name the sources: only this folder is ever served."""
+        return self.clips / "videos"
+
+    @property
     def slurm(self) -> Path:
         return self.root / "slurm"
 
@@ -72,7 +98,13 @@ class Workspace:
 
     def unfinished_files(self) -> list[Path]:
         """Being written, or left by a process that was killed."""
-        folders = (self.root, self.frames, self.bookkeeping, self.bookkeeping / "jobs")
+        folders: tuple[Path, ...] = (
+            self.root,
+            self.frames,
+            self.bookkeeping,
+            self.bookkeeping / "jobs",
+        )
+        folders += (self.clips, self.clip_videos, *self.mining.glob("*/"))
         return [path for f in folders for path in f.glob(f".*{UNFINISHED}") if path.is_file()]
 
     def job_lock(self, job: str) -> Path:

@@ -44,7 +44,8 @@ class Renderer:
         self._probe, self._decoder, self._settings, self._turned = probe, decoder, settings, turned
         self._filters: dict[_Input, tuple[str, ...]] = {}
 
-    def jpeg(self, frame: av.VideoFrame) -> bytes:
+    def picture(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """In RGB, or in YUV with JPEG's colours."""
         source = _Input(
             frame.width,
             frame.height,
@@ -63,7 +64,10 @@ class Renderer:
         if source.interlaced:
             with suppress(BlockingIOError):  # else that was the second field of the frame before
                 picture = graph.vpull()
-        quality = self._settings.quality
+        return picture
+
+    def jpeg(self, frame: av.VideoFrame) -> bytes:
+        picture, quality = self.picture(frame), self._settings.quality
         if picture.format.name == "rgb24":
             rgb = np.ascontiguousarray(picture.to_ndarray())
             return bytes(simplejpeg.encode_jpeg(rgb, quality, colorsubsampling="420"))

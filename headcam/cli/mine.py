@@ -1,0 +1,121 @@
+"""`headcam mine`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+import headcam
+from headcam.cli.common import (
+    EngineOption,
+    JsonOption,
+    WorkersOption,
+    WorkspaceOption,
+    clear_errors,
+    listed,
+    report,
+    short,
+    summary_fields,
+)
+from headcam.schemas.mining import Device, LlmSettings, MineSettings, Proposer
+
+if TYPE_CHECKING:
+    from headcam.mining.mine import MineSummary, MiningEstimate
+
+
+def mine(
+    workspace: WorkspaceOption = "workspace",
+    proposer: Annotated[
+        Proposer, Option(help="Who finds events: an LLM, or the detector alone at no cost.")
+    ] = MineSettings.proposer,
+    objects: Annotated[
+        str | None, Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
+    ] = None,
+    child: Annotated[str | None, Option(help="SAYCam: S, A, Y or SAY.")] = None,
+    detector: Annotated[
+        str, Option(help="YOLOE weights or a transformers detector, by name or path.")
+    ] = MineSettings.detector,
+    detector_size: Annotated[int | None, Option(help="In pixels, if not its usual one.")] = None,
+    confidence: Annotated[float | None, Option(help="The score of a sure detection.")] = None,
+    device: Annotated[Device, Option(help="For the detector.")] = MineSettings.device,
+    gone: Annotated[float, Option(help="Seconds that it must stay gone.")] = MineSettings.gone_s,
+    base_url: Annotated[
+        str | None, Option(help="An OpenAI-compatible server.", show_default="OpenAI")
+    ] = None,
+    model: Annotated[str | None, Option(help="The LLM, which must take images.")] = None,
+    allow_remote: Annotated[
+        bool, Option("--allow-remote", help="Let frames and captions leave this machine.")
+    ] = False,
+    prompts: Annotated[
+        str | None, Option(metavar="DIR", help="Your own describe.txt or propose.txt.")
+    ] = None,
+    frames_per_request: int = MineSettings.frames_per_request,
+    concurrency: Annotated[int, Option(help="Requests at once.")] = LlmSettings.concurrency,
+    timeout: Annotated[float, Option(help="Seconds for a request.")] = LlmSettings.timeout_s,
+    batch: Annotated[bool, Option("--batch", help="Use the Batch API, at half price.")] = False,
+    budget: Annotated[
+        float | None, Option(help="Dollars, for all the replies in the workspace.")
+    ] = None,
+    prices: Annotated[
+        tuple[float, float] | None, Option(metavar="IN OUT", help="Dollars a million tokens.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Ask again where replies were unusable.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only estimate requests, tokens and cost.")
+    ] = False,
+    engine: EngineOption = None,
+    workers: WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find clips in which an object goes out of view. Only what is missing is done."""
+    with clear_errors(as_json):
+        detecting = (detector, detector_size, confidence, device, gone)
+        settings = MineSettings(proposer, objects, child, *detecting, frames_per_request, prompts)
+        llm = LlmSettings(
+            base_url, model, allow_remote, concurrency, batch, budget, prices, timeout, retry_failed
+        )
+        if dry_run:
+            guess = headcam.estimate_mining(
+                workspace, settings, llm, engine=engine, workers=workers
+            )
+            report(as_json, asdict(guess), _describe_estimate(guess))
+            return
+        summary = headcam.mine(workspace, settings, llm, engine=engine, workers=workers)
+    report(as_json, summary_fields(summary), _describe(summary, workspace))
+    raise typer.Exit(1 if summary.over_budget else 0)
+
+
+def _describe_estimate(guess: "MiningEstimate") -> Iterator[str]:
+    cost = "unknown; add --prices IN OUT" if guess.cost is None else f"about ${guess.cost:,.2f}"
+    yield f"{guess.videos:,} video(s), {guess.hours:,.2f} hours. Nothing was sent."
+    yield (
+        f"Still to ask{f' of {guess.host}' if guess.host else ''}: {guess.requests:,} requests, "
+        f"about {guess.tokens_in:,} tokens in and {guess.tokens_out:,} out. Cost: {cost}."
+    )
+
+
+def _describe(summary: "MineSummary", workspace: str) -> Iterator[str]:
+    yield (
+        f"{summary.verified:,} verified clip(s) of {summary.candidates:,} candidate(s) in "
+        f"{summary.videos:,} video(s), {summary.hours:,.2f} hours: {short(summary.path)}"
+    )
+    yield from (f"  {count:,} rejected: {reason}" for reason, count in summary.rejected.items())
+    if (usage := summary.llm).requests:
+        tokens = f"{usage.tokens_in:,} tokens in and {usage.tokens_out:,} out"
+        cost = f", ${usage.cost:,.2f}" if usage.cost else ""
+        yield f"{usage.requests:,} request(s), {tokens}{cost}."
+    if summary.problems:
+        table = short(Path(workspace, "clips", "problems.csv"))
+        yield f"{len(summary.problems):,} stretch(es) are not done; see {table}:"
+        yield from listed(
+            [(f"{g.video} at {g.start_s:.0f} s", g.problem) for g in summary.problems]
+        )
+    if summary.over_budget:
+        yield "Stopped at the budget. Raise --budget and run the command again to go on."
+    elif summary.verified:
+        yield f"Next: headcam label serve -w {short(workspace)}"

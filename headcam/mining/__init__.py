@@ -1,0 +1,1 @@
+"""Find clips in which an object goes out of view."""

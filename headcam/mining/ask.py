@@ -1,0 +1,176 @@
+"""The ask stage: describe each video's frames, then propose events from the descriptions.
+
+It runs in the driver on either engine. It only waits for a server, and one process can keep to
+a budget and a rate limit.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import simplejpeg
+
+from headcam.jobs.runner import Runner
+from headcam.jobs.tally import Tally
+from headcam.mining import describe, propose
+from headcam.mining.describe import Description, describe_request
+from headcam.mining.footage import Footage
+from headcam.mining.prompt_files import Prompts
+from headcam.mining.propose import Proposal, merged, propose_request, windows
+from headcam.mining.survey import surveyed
+from headcam.models.llm import Failed, Llm, Usage
+from headcam.models.llm_batch import Batches
+from headcam.models.llm_request import Request
+from headcam.storage.workspace import Workspace
+
+_USUAL_LINE = Description(
+    "a child holds a toy over a table near a box", ("ball", "cup", "box", "book")
+)
+
+
+class Gap(NamedTuple):
+    """A stretch of which the miner cannot say that nothing happened in it."""
+
+    video: str
+    start_s: float
+    end_s: float
+    problem: str
+
+
+@dataclass
+class Answers:
+    proposals: dict[str, list[Proposal]] = field(default_factory=dict)
+    """By content id, for each video of which something was asked, or nothing had to be."""
+    gaps: list[Gap] = field(default_factory=list)
+
+
+class _Plan(NamedTuple):
+    times: list[float]
+    groups: list[tuple[slice, Request[list[Description]]]]
+
+
+@dataclass(frozen=True)
+class Asker:
+    workspace: Workspace
+    llm: Llm
+    prompts: Prompts
+    frames_per_request: int
+
+    def _plan(self, footage: Footage) -> _Plan:
+        reel, survey = surveyed(self.workspace, footage)
+        frames, step = survey.each_second(reel.times), self.frames_per_request
+        frames = frames * (len(frames) > 1)  # nothing can go out of view in one
+        height, width = simplejpeg.decode_jpeg_header(reel.jpg(0))[:2]
+        parts = (slice(start, start + step) for start in range(0, len(frames), step))
+        prompt = self.prompts.describe
+        groups = [(p, describe_request(prompt, reel, frames[p], (width, height))) for p in parts]
+        return _Plan(reel.times[frames].tolist(), groups)
+
+    def _windows(self, plan: _Plan) -> Iterator[tuple[slice, Request[list[Proposal]] | None]]:
+        """A window has no request while a description in it may still come."""
+        seen: list[Description | None] = []
+        is_due: list[bool] = []
+        for part, request in plan.groups:
+            answer, count = self.llm.answer(request), len(plan.times[part])
+            seen += [None] * count if isinstance(answer, Failed) else answer
+            is_due += [isinstance(answer, Failed) and not answer.final] * count
+        for window in windows(len(seen)):
+            is_ready = any(seen[window]) and not any(is_due[window])
+            arguments = (self.prompts.propose, plan.times[window], seen[window])
+            yield window, propose_request(*arguments) if is_ready else None
+
+    def estimate(self, videos: Iterable[Footage]) -> Usage:
+        """Of the requests that have no stored reply."""
+        usage, llm = Usage(), self.llm
+
+        def count(request: Request[Any], tokens_out: int) -> None:
+            if llm.next_try(request):
+                cost = llm.server.cost(request.tokens_in, tokens_out)
+                usage.add(request.tokens_in, tokens_out, cost)
+
+        for plan in map(self._plan, videos):
+            for part, request in plan.groups:
+                count(request, describe.USUAL_TOKENS * len(plan.times[part]))
+            is_due = any(llm.next_try(request) for _, request in plan.groups)
+            for window, ready in self._windows(plan):
+                times = plan.times[window]
+                usual = propose_request(self.prompts.propose, times, [_USUAL_LINE] * len(times))
+                if ready or is_due:
+                    count(ready or usual, propose.USUAL_TOKENS)
+        return usage
+
+    def ask(self, videos: list[Footage], runner: Runner) -> Answers:
+        llm, answers = self.llm, Answers()
+        batches = Batches(llm, runner.say)
+        batches.collect()  # those of an earlier run are paid for, whether or not this one batches
+        plans = map(self._plan, videos)
+        total = sum(len(plan.groups) + len(list(windows(len(plan.times)))) for plan in plans)
+        tally = Tally("ask", "requests", remaining=total)
+        with runner.watch(tally) as refresh:
+
+            def on_settled(failed: bool) -> None:
+                tally.settle(1, failed)
+                refresh()
+
+            def fetch(requests: Callable[[], Iterable[Request[Any]]]) -> bool:
+                llm.over_budget = False
+                if llm.settings.batch:
+                    batches.fetch(requests, on_settled)
+                else:
+                    llm.fetch(requests(), on_settled)
+                return llm.over_budget
+
+            for group in self._groups(videos):
+                if not llm.over_budget:
+                    spent = fetch(lambda group=group: self._describing(group))  # type: ignore[misc]
+                    llm.over_budget = fetch(lambda group=group: self._proposing(group)) or spent  # type: ignore[misc]
+                for footage in group:
+                    self._read_answers(footage, answers)
+            if not llm.over_budget:  # what is left are windows whose descriptions failed
+                tally.settle(tally.remaining, failed=True)
+        return answers
+
+    def _groups(self, videos: list[Footage]) -> Iterator[list[Footage]]:
+        """Each goes through both steps, so that a budget buys clips and not just captions."""
+        settings, group, hours = self.llm.settings, [], 0.0
+        most_hours = (
+            1 if not settings.batch else 20 if settings.budget is not None else float("inf")
+        )
+        for footage in videos:
+            group.append(footage)
+            if (hours := hours + footage.hours) >= most_hours:
+                yield group
+                group, hours = [], 0.0
+        yield group
+
+    def _describing(self, videos: list[Footage]) -> Iterator[Request[Any]]:
+        return (request for plan in map(self._plan, videos) for _, request in plan.groups)
+
+    def _proposing(self, videos: list[Footage]) -> Iterator[Request[Any]]:
+        found = chain.from_iterable(map(self._windows, map(self._plan, videos)))
+        return (request for _, request in found if request)
+
+    def _read_answers(self, footage: Footage, answers: Answers) -> None:
+        plan, proposals = self._plan(footage), []
+
+        def note_gap(part: slice, problem: str) -> None:
+            answers.gaps.append(
+                Gap(footage.name, plan.times[part][0], plan.times[part][-1], problem)
+            )
+
+        for part, describing in plan.groups:
+            if isinstance(described := self.llm.answer(describing), Failed):
+                note_gap(part, f"not described: {described.reason}")
+        is_answered = not plan.times
+        for window, request in self._windows(plan):
+            found = (
+                self.llm.answer(request) if request else Failed("descriptions are missing", False)
+            )
+            if isinstance(found, Failed):
+                note_gap(window, f"not searched: {found.reason}")
+            else:
+                proposals += found
+                is_answered = True
+        if is_answered:
+            answers.proposals[footage.video.probe.content_id] = merged(proposals)

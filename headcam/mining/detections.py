@@ -1,0 +1,80 @@
+"""A video's detections: the detector looks at each frame once, and all that it finds is kept."""
+
+import time
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from headcam.mining.footage import Footage, Reel
+from headcam.mining.words import normalise_name
+from headcam.models.detector import Detection, DetectorSpec
+from headcam.schemas import versions
+from headcam.schemas.fingerprint import fingerprint
+from headcam.storage.tables import load_table, save_table, versioned_schema
+from headcam.storage.workspace import Workspace
+
+SCHEMA = versioned_schema(
+    versions.MINING,
+    video=pa.string(),
+    frame=pa.int32(),
+    time_s=pa.float64(),
+    object=pa.string(),  # null in the one row of a frame in which nothing was found
+    score=pa.float64(),
+    box=pa.list_(pa.float64()),
+)
+UNSURE_SHARE = 0.4
+"""Detections are kept down to this share of the score that counts as sure."""
+_SAVE_EVERY_S = 20
+_GPU_BATCH = 16
+
+
+class Detections:
+    def __init__(
+        self,
+        workspace: Workspace,
+        footage: Footage,
+        reel: Reel,
+        spec: DetectorSpec,
+        words: Sequence[str],
+        confidence: float,
+    ) -> None:
+        """`words` is empty for a detector with fixed classes."""
+        self._video, self._reel, self._spec, self._words = footage.name, reel, spec, words
+        self._least_score = UNSURE_SHARE * confidence
+        name = fingerprint(footage.fingerprint, spec.fingerprint, words, self._least_score)
+        self._path = workspace.mining / "detections" / f"{name}.parquet"
+        self._found: dict[int, list[Detection]] = {}
+        table = load_table(self._path, SCHEMA)
+        for row in table.to_pylist() if table else ():
+            found = self._found.setdefault(row["frame"], [])
+            if row["object"] is not None:
+                found.append(Detection(row["object"], row["score"], tuple(row["box"])))
+        self.calls = self._saved_calls = 0
+        self._saved_at = time.monotonic()
+
+    def __call__(self, frames: Sequence[int]) -> dict[int, list[Detection]]:
+        new = [frame for frame in frames if frame not in self._found]
+        most = _GPU_BATCH if self._spec.device == "cuda" else 1
+        while new:
+            shape = self._reel.image(new[0]).shape  # it can change within a video
+            batch = [frame for frame in new[:most] if self._reel.image(frame).shape == shape]
+            images = [self._reel.image(frame) for frame in batch]
+            results = self._spec.load().detect(images, self._words, self._least_score)
+            for frame, found in zip(batch, results, strict=True):
+                self._found[frame] = [d._replace(name=normalise_name(d.name)) for d in found]
+            self.calls += len(batch)
+            new = [frame for frame in new if frame not in batch]
+            if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+                self.save()
+        return {frame: self._found[frame] for frame in frames}
+
+    def save(self) -> None:
+        if self.calls > self._saved_calls:
+            rows = [
+                (self._video, frame, self._reel.times[frame], *detection)
+                for frame, found in sorted(self._found.items())
+                for detection in found or [(None, None, None)]
+            ]
+            columns = map(list, zip(*rows, strict=True))
+            save_table(self._path, dict(zip(SCHEMA.names, columns, strict=True)), SCHEMA)
+        self._saved_calls, self._saved_at = self.calls, time.monotonic()

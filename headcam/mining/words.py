@@ -1,0 +1,95 @@
+"""Objects' names: "a red ball" and "balls" are both `ball`."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from importlib.resources import files
+
+import inflection
+
+from headcam.schemas.errors import UsageError
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_MODIFIERS = _words("""
+    a an the some several many another other this that these those his her its their my your
+    one two three four five six pair piece of
+    red orange yellow green blue purple pink brown black white gray grey silver gold golden beige
+    dark light bright colorful colourful colored coloured striped clear transparent and
+    big large small little tiny tall short long round square empty full open closed
+    wooden plastic metal metallic rubber ceramic soft left right first second
+""")
+_RELATION = re.compile(r" (?:of|on|in|with|at|near|under|behind|beside|next|from|that|held|being) ")
+_QUANTITY = re.compile(r"^(?:an? |the |\w+ )?(?:pair|piece|set|stack|pile|bunch)s? of ")
+_ALWAYS_PLURAL = _words(
+    "glasses sunglasses scissors pants jeans shorts pajamas tongs clothes pliers"
+)
+_SINGULAR_ENDINGS = ("ss", "us", "is", "a", "um", "men", "lens", "canvas")
+_IRREGULAR = {"leaves": "leaf", "cookies": "cookie", "bases": "base", "people": "person"}
+_IRREGULAR |= {"men": "man", "women": "woman", "loaves": "loaf", "slice": "slice"}
+# Mostly COCO's names, so that a closed-set detector answers to a toddler's words.
+_SYNONYMS = {
+    "sports ball": "ball",
+    "cell phone": "phone",
+    "mobile phone": "phone",
+    "cellphone": "phone",
+    "smartphone": "phone",
+    "remote control": "remote",
+    "dining table": "table",
+    "potted plant": "plant",
+    "wine glass": "glass",
+    "water bottle": "bottle",
+    "television": "tv",
+    "sofa": "couch",
+    "mug": "cup",
+    "bike": "bicycle",
+    "teddy": "teddy bear",
+}
+_BODY = _words("""
+    hand finger thumb palm fist wrist arm forearm elbow sleeve leg knee lap thigh foot toe
+    nose hair body skin wearer
+""")
+_ROOM = _words("""
+    room kitchen bedroom bathroom hallway corridor wall floor flooring ceiling ground carpet tile
+    window door doorway stair staircase corner counter countertop surface background foreground
+    scene view shadow light lighting sky grass road image frame picture camera none nothing object
+""")
+
+
+@lru_cache(maxsize=1 << 14)
+def normalise_name(text: str) -> str:
+    """Empty if no name is left."""
+    text = re.sub(r"\(.*?\)|\b\w+['’]s\b", " ", text[:200].lower())  # noqa: RUF001
+    text = " ".join(re.findall(r"[^\W\d_]+", text))
+    words = _RELATION.split(_QUANTITY.sub("", text))[0].split()
+    while len(words) > 1 and words[0] in _MODIFIERS:
+        words.pop(0)
+    if not words:
+        return ""
+    last = words[-1]
+    if last in _IRREGULAR:
+        words[-1] = _IRREGULAR[last]
+    elif last not in _ALWAYS_PLURAL and not last.endswith(_SINGULAR_ENDINGS):
+        words[-1] = inflection.singularize(last) or last
+    name = " ".join(words[-4:])
+    return _SYNONYMS.get(name, name)
+
+
+def is_object(name: str) -> bool:
+    """The wearer's body and the room itself are not."""
+    return bool(name) and name.rpartition(" ")[2] not in _BODY | _ROOM
+
+
+def normalise_words(words: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(sorted(set(map(normalise_name, words)) - {""}))
+    if not names:
+        raise UsageError("--objects names nothing. Write it as --objects ball,cup.")
+    return names
+
+
+@cache
+def toddler_nouns() -> tuple[str, ...]:
+    return tuple(files("headcam.mining").joinpath("nouns.txt").read_text().splitlines())

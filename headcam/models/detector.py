@@ -1,0 +1,85 @@
+"""The small interface that all detectors share, and the choice among them."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headcam import privacy
+from headcam.schemas.errors import require_extra
+from headcam.schemas.fingerprint import fingerprint
+
+Image = NDArray[np.uint8]
+"""Height, width and RGB."""
+
+
+class Detection(NamedTuple):
+    name: str
+    score: float
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, as shares of the picture's width and height."""
+
+
+class Detector(Protocol):
+    classes: Sequence[str] | None
+    """All that it can find, or None if it takes any word."""
+    confidence: float
+    """The score from which a detection is sure."""
+
+    def detect(
+        self, images: Sequence[Image], words: Sequence[str], least_score: float
+    ) -> list[list[Detection]]:
+        """The images have one size. A detector with `classes` reports all of those."""
+
+
+@dataclass(frozen=True)
+class DetectorSpec:
+    """Enough for a worker to load the detector."""
+
+    name: str
+    size: int | None
+    device: str
+
+    @classmethod
+    def named(cls, name: str, size: int | None, device: str) -> "DetectorSpec":
+        """Workers on a cluster have another working directory."""
+        path = Path(name).expanduser()
+        return cls(str(path.absolute()) if os.path.exists(path) else name, size, device)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Weights on disk count by their files, so that new ones are not taken for the old."""
+        path, files = Path(self.name), []
+        with suppress(OSError):
+            members = sorted(path.iterdir()) if path.is_dir() else [path]
+            files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in members]
+        return fingerprint(files or self.name, self.size)
+
+    def load(self) -> Detector:
+        return _load(self)
+
+    @property
+    def is_yoloe(self) -> bool:
+        name = self.name.lower()
+        return name.endswith(".pt") or (name.startswith("yoloe") and not Path(self.name).is_dir())
+
+    def require_installed(self) -> None:
+        require_extra(*(("ultralytics", "yoloe") if self.is_yoloe else ("transformers", "mine")))
+
+
+@lru_cache(maxsize=1)
+def _load(spec: DetectorSpec) -> Detector:
+    privacy.quiet_model_libraries()
+    if spec.is_yoloe:
+        from headcam.models.yoloe import Yoloe
+
+        return Yoloe(spec)
+    from headcam.models.hub_detector import HubDetector
+
+    return HubDetector(spec)

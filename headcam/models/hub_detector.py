@@ -1,0 +1,95 @@
+"""Detectors from transformers: DETR and its kin, OWLv2 and Grounding DINO."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+
+from headcam.models.detector import Detection, DetectorSpec, Image
+from headcam.schemas.errors import HeadcamError
+
+_DETR_SIZE = 256  # that of stored frames; its usual 800 takes seven times as long
+_WORDS_IN_A_PROMPT = 40  # Grounding DINO reads 256 tokens
+
+
+class HubDetector:
+    def __init__(self, spec: DetectorSpec) -> None:
+        auto: Any = transformers
+        auto.logging.set_verbosity_error()
+        auto.logging.disable_progress_bar()
+        try:
+            config = auto.AutoConfig.from_pretrained(spec.name, trust_remote_code=False)
+            is_open = type(config) in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+            models = (
+                auto.AutoModelForZeroShotObjectDetection
+                if is_open
+                else auto.AutoModelForObjectDetection
+            )
+            self._model = models.from_pretrained(spec.name).to(spec.device).eval()
+            processors = auto.AutoProcessor if is_open else auto.AutoImageProcessor
+            self._processor = processors.from_pretrained(spec.name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise HeadcamError(
+                f"Cannot load the detector {spec.name}: {str(error).splitlines()[0][:300]} "
+                "Give --detector YOLOE weights, or a transformers detector by name or as a folder."
+            ) from error
+        self._is_owl = config.model_type.startswith("owl")
+        self.classes: Sequence[str] | None = None if is_open else list(config.id2label.values())
+        self.confidence = 0.2 if self._is_owl else 0.35 if is_open else 0.8
+        size = spec.size or (None if is_open else _DETR_SIZE)
+        usual = getattr(self._processor, "image_processor", self._processor).size
+        edges = {"shortest_edge": size, "longest_edge": 4 * (size or 0)}
+        self._resize = {"size": edges} if size and usual.get("shortest_edge") else {}
+
+    @torch.inference_mode()
+    def detect(
+        self, images: Sequence[Image], words: Sequence[str], least_score: float
+    ) -> list[list[Detection]]:
+        height, width = images[0].shape[:2]
+        found: list[list[Detection]] = [[] for _ in images]
+        for results in self._run(list(images), list(words), least_score):
+            for detections, (names, scores, boxes) in zip(found, results, strict=True):
+                shares = (boxes.cpu() / torch.tensor([width, height] * 2)).clamp(0, 1).tolist()
+                detections += map(Detection, names, scores.tolist(), map(tuple, shares))  # type: ignore[arg-type]
+        return found
+
+    def _run(
+        self, images: list[Image], words: list[str], least_score: float
+    ) -> Iterator[list[Any]]:
+        """For each pass over the images: each one's names, scores and boxes in pixels."""
+        processor, sizes = self._processor, [image.shape[:2] for image in images]
+        if self.classes or self._is_owl:
+            text = {} if self.classes else {"text": [words] * len(images), "truncation": True}
+            outputs = self._model(**self._inputs(images, **text))
+            finish = getattr(processor, "image_processor", processor).post_process_object_detection
+            names = self._model.config.id2label if self.classes else words
+            yield [
+                ([names[label] for label in r["labels"].tolist()], r["scores"], r["boxes"])
+                for r in finish(outputs, threshold=least_score, target_sizes=sizes)
+            ]
+            return
+        for start in range(0, len(words), _WORDS_IN_A_PROMPT):
+            yield list(self._ground(images, words[start : start + _WORDS_IN_A_PROMPT], least_score))
+
+    def _ground(self, images: list[Image], words: list[str], least_score: float) -> Iterator[Any]:
+        """Grounding DINO scores tokens. Its own post-processing joins those of several words."""
+        inputs = self._inputs(images, text=[". ".join(words) + "."] * len(images))
+        outputs = self._model(**inputs)
+        tokens = inputs["input_ids"][0]
+        is_stop = tokens == self._processor.tokenizer.convert_tokens_to_ids(".")
+        word_of = is_stop.cumsum(0).masked_fill(is_stop, -1)
+        word_of[0] = -1  # the start token
+        chances = outputs.logits.sigmoid()[..., : len(tokens)]
+        by_word = torch.stack([chances[..., word_of == n].amax(-1) for n in range(len(words))], -1)
+        centres, sides = outputs.pred_boxes.chunk(2, -1)
+        corners = torch.cat([centres - sides / 2, centres + sides / 2], -1)
+        pixels = corners * corners.new_tensor(images[0].shape[1::-1] * 2)
+        for scores, labels, boxes in zip(*by_word.max(-1), pixels, strict=True):
+            kept = scores > least_score
+            yield [words[label] for label in labels[kept].tolist()], scores[kept], boxes[kept]
+
+    def _inputs(self, images: list[Image], **text: Any) -> Any:
+        inputs = self._processor(images=images, return_tensors="pt", **text, **self._resize)
+        return inputs.to(self._model.device)

@@ -1,0 +1,199 @@
+"""Get answers from an OpenAI-compatible model, paying for each reply once and within a budget."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from headcam.models.llm_request import Answer, BadReplyError, Request
+from headcam.models.llm_server import Server, ServerError
+from headcam.models.reply_store import Reply, ReplyStore
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.mining import LlmSettings
+
+TRIES = 3
+_MAX_ERRORS_IN_A_ROW = 10
+
+
+class Failed(NamedTuple):
+    reason: str
+    final: bool
+    """True if the model's replies were unusable; False if there is none yet."""
+
+
+class Try(NamedTuple):
+    """The next call that a request needs."""
+
+    request: Request[Any]
+    key: str
+    """In the store."""
+    complaint: str
+    """About the reply before."""
+    most_tokens: int
+
+
+@dataclass
+class Usage:
+    requests: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    cost: float = 0.0
+
+    def add(self, tokens_in: int, tokens_out: int, cost: float) -> None:
+        self.requests += 1
+        self.tokens_in += tokens_in
+        self.tokens_out += tokens_out
+        self.cost += cost
+
+
+class Llm:
+    """`fetch` brings replies into the store, and `answer` reads them from there."""
+
+    def __init__(self, settings: LlmSettings, replies: Path) -> None:
+        self.settings, self.server, self.store = settings, Server(settings), ReplyStore(replies)
+        self.usage = Usage()
+        """Of this run."""
+        self.over_budget = False
+        self.errors: dict[str, str] = {}
+        """By the key of each request that the server did not answer in this run."""
+        self._first_try: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._errors_in_a_row = 0
+        self._underestimate = 1.0  # models count a picture's tokens very differently
+
+    def answer(self, request: Request[Answer]) -> Answer | Failed:
+        found = self._look_up(request)
+        if isinstance(found, Try):
+            unasked = "the budget is spent" if self.over_budget else "not asked yet"
+            return Failed(self.errors.get(request.key, unasked), final=False)
+        return found
+
+    def next_try(self, request: Request[Any]) -> Try | None:
+        found = self._look_up(request)
+        return found if isinstance(found, Try) and request.key not in self.errors else None
+
+    def _look_up(self, request: Request[Answer]) -> Answer | Failed | Try:
+        stem, number, cut_off, complaint = fingerprint(self.server.model, request.key), 0, 0, ""
+        refused = False
+        while reply := self.store.get(f"{stem}-{number}"):
+            try:
+                return request.answer(reply)
+            except BadReplyError as error:
+                complaint, refused = str(error), reply.ending == "refusal"
+            number, cut_off = number + 1, cut_off + (reply.ending == "length")
+        first = self._first_try.setdefault(stem, number) if self.settings.retry_failed else 0
+        if number - first >= TRIES or (refused and number > first):
+            return Failed(f"unusable reply: {complaint}", final=True)
+        most_tokens = 3 * request.usual_tokens * 2 ** min(cut_off, 3)
+        return Try(request, f"{stem}-{number}", complaint, most_tokens)
+
+    def body(self, attempt: Try) -> dict[str, Any]:
+        schema = {"name": "answer", "strict": True, "schema": attempt.request.schema}
+        body = {
+            "model": self.server.model,
+            "messages": attempt.request.messages(attempt.complaint),
+            "response_format": {"type": "json_schema", "json_schema": schema},
+        }
+        if self.server.is_openai:  # whose reasoning models take neither of the settings below
+            return body | {"max_completion_tokens": attempt.most_tokens}
+        return body | {
+            "max_tokens": attempt.most_tokens,
+            "temperature": 0.4 * bool(attempt.complaint),
+        }
+
+    def worst_cost(self, attempt: Try) -> float:
+        tokens_in = round(attempt.request.tokens_in * self._underestimate)
+        return self.server.cost(tokens_in, attempt.most_tokens)
+
+    def can_afford(self, cost: float) -> bool:
+        return self.settings.budget is None or self.store.spent + cost <= self.settings.budget
+
+    def record(self, key: str, completion: Any, estimate: tuple[int, int]) -> None:
+        """`estimate` is the tokens in and the most out, for a server that does not count them."""
+        try:
+            choice, counts = completion["choices"][0], completion.get("usage") or {}
+            text, ending = choice["message"].get("content") or "", choice.get("finish_reason")
+            if choice["message"].get("refusal") or ending == "content_filter":
+                ending = "refusal"
+            tokens_in = int(counts.get("prompt_tokens") or estimate[0])
+            tokens_out = int(counts.get("completion_tokens") or min(len(text) // 3, estimate[1]))
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise ServerError("the reply is no chat completion") from None
+        ending = ending if ending in ("length", "refusal") else "stop"
+        cost = self.server.cost(tokens_in, tokens_out)
+        self.store.put(
+            key, self.server.model, Reply(str(text), ending, tokens_in, tokens_out, cost)
+        )
+        with self._lock:
+            self.usage.add(tokens_in, tokens_out, cost)
+            self._underestimate = max(self._underestimate, tokens_in / estimate[0])
+            self._errors_in_a_row = 0
+
+    def fetch(self, requests: Iterable[Request[Any]], on_settled: Callable[[bool], None]) -> None:
+        """`on_settled` hears of each request, with whether it failed."""
+        flying: dict[str, float] = {}  # the most that each may cost
+        landed: SimpleQueue[tuple[Try, BaseException | None]] = SimpleQueue()
+        again: list[Request[Any]] = []
+
+        def send(attempt: Try) -> None:
+            try:
+                self._send(attempt)
+                landed.put((attempt, None))
+            except BaseException as error:  # noqa: BLE001 - raised again by the caller's thread
+                landed.put((attempt, error))
+
+        def land() -> None:
+            attempt, error = landed.get()
+            del flying[attempt.request.key]
+            if isinstance(error, ServerError):
+                self._note_error(attempt.request, str(error))
+            elif error:
+                raise error
+            again.append(attempt.request)
+
+        waiting = iter(requests)
+        try:
+            while (request := again.pop() if again else next(waiting, None)) or flying:
+                while not request and not again:
+                    land()
+                while request and request.key in flying:  # two videos can hold the same frames
+                    land()
+                if not request:
+                    continue
+                if not (attempt := self.next_try(request)):
+                    on_settled(isinstance(self.answer(request), Failed))
+                    continue
+                # One alone at first, so that a wrong key or model costs a single request.
+                while flying and (
+                    len(flying) >= (self.settings.concurrency if self.usage.requests else 1)
+                    or not self.can_afford(sum(flying.values()) + self.worst_cost(attempt))
+                ):
+                    land()
+                self.over_budget |= not self.can_afford(self.worst_cost(attempt))
+                if not self.over_budget:
+                    flying[request.key] = self.worst_cost(attempt)
+                    threading.Thread(target=send, args=(attempt,), daemon=True).start()
+        except (KeyboardInterrupt, HeadcamError):
+            for _ in flying:  # these are paid for; a second Ctrl-C does not wait
+                landed.get()
+            raise
+
+    def _send(self, attempt: Try) -> None:
+        body = self.body(attempt)
+        with self.server.errors():
+            raw = self.server.client.chat.completions.with_raw_response.create(**body)
+            completion = raw.http_response.json()
+        self.record(attempt.key, completion, (attempt.request.tokens_in, attempt.most_tokens))
+
+    def _note_error(self, request: Request[Any], error: str) -> None:
+        self.errors[request.key] = error
+        self._errors_in_a_row += 1
+        if self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW:
+            raise HeadcamError(
+                f"{self.server.host} failed {self._errors_in_a_row} requests in a row, the last "
+                f"with {error}. Check the server, and that {self.server.model} takes several "
+                "images at once (else add --frames-per-request 1). Stored replies are kept."
+            )

@@ -1,0 +1,69 @@
+"""`replies/`: every reply that a model gave, so that none is paid for twice.
+
+Each run appends lines of JSON to a file of its own, so runs need no lock and a kill costs at
+most the line being written.
+"""
+
+import json
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headcam.schemas import versions
+from headcam.storage.atomic import writing
+
+
+class Reply(NamedTuple):
+    text: str
+    ending: str
+    """`stop`, `length` or `refusal`."""
+    tokens_in: int
+    tokens_out: int
+    cost: float
+
+
+class ReplyStore:
+    """Only the place of each reply is kept in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._own = folder, folder / f"{os.urandom(8).hex()}.jsonl"
+        self._places: dict[str, tuple[Path, int]] = {}
+        self._lock = threading.Lock()
+        self.spent, self.last_model = 0.0, ""
+
+    def load(self) -> None:
+        """Call it once, while no other run is adding the same replies."""
+        for path in sorted(self.folder.glob("*.jsonl"), key=os.path.getmtime):
+            with path.open("rb") as file:
+                offset = 0
+                for line in file:
+                    with suppress(ValueError, KeyError, TypeError):
+                        self._note(json.loads(line), path, offset)
+                    offset += len(line)
+
+    def _note(self, row: dict[str, Any], path: Path, offset: int) -> None:
+        versions.require_version(path, row["format_version"], versions.REPLIES)
+        self.spent, self.last_model = self.spent + row["cost"], row["model"]
+        self._places.setdefault(row["key"], (path, offset))
+
+    def get(self, key: str) -> Reply | None:
+        if key not in self._places:
+            return None
+        path, offset = self._places[key]
+        with path.open("rb") as file:
+            file.seek(offset)
+            row = json.loads(file.readline())
+        return Reply(*(row[name] for name in Reply._fields))
+
+    def put(self, key: str, model: str, reply: Reply) -> None:
+        row = {"format_version": versions.REPLIES, "key": key, "model": model, **reply._asdict()}
+        with self._lock, writing(self._own):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._own.open("ab") as file:
+                offset = file.tell()
+                file.write(json.dumps(row).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            self._note(row, self._own, offset)

@@ -1,0 +1,73 @@
+"""What the user chooses about models and mining."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from headcam.schemas.errors import UsageError
+from headcam.schemas.settings import Location, require_choice, require_range
+
+Proposer = Literal["llm", "tracks"]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class LlmSettings:
+    """An OpenAI-compatible server. Its key comes from `OPENAI_API_KEY`."""
+
+    base_url: str | None = None
+    """By default `OPENAI_BASE_URL`, else OpenAI's own."""
+    model: str | None = None
+    """By default gpt-4.1-mini at OpenAI, and elsewhere the server's only model."""
+    allow_remote: bool = False
+    """Consent to send frames and captions to a host other than this machine."""
+    concurrency: int = 8
+    batch: bool = False
+    budget: float | None = None
+    """In dollars, for all the replies in the workspace together."""
+    prices: tuple[float, float] | None = None
+    """Dollars for a million tokens in, and out."""
+    timeout_s: float = 600
+    retry_failed: bool = False
+    """Pay for new tries at requests whose replies were refusals or unusable."""
+
+    def __post_init__(self) -> None:
+        require_range("--concurrency", self.concurrency, 1, 1024)
+        require_range("--budget", self.budget or 0, 0, 1e7)
+        require_range("--timeout", self.timeout_s, 0.01, 86_400)
+        for price in self.prices or ():
+            require_range("--prices", price, 0, 1e6)
+
+
+@dataclass(frozen=True)
+class MineSettings:
+    proposer: Proposer = "llm"
+    objects: Sequence[str] | None = None
+    """By default, all that the LLM names, or for `tracks` a list of toddlers' nouns."""
+    child: str | None = None
+    detector: str = "yoloe-11l-seg.pt"
+    """YOLOE weights, or a transformers detector, by name or path."""
+    detector_size: int | None = None
+    """The pixels that the detector sees, if not its usual number."""
+    confidence: float | None = None
+    """The score from which a detection counts as sure, if not the detector's usual one."""
+    device: Device = "auto"
+    gone_s: float = 1.5
+    """How long an object has to stay out of view."""
+    frames_per_request: int = 8
+    prompts: Location | None = None
+    """A folder with a `describe.txt` or a `propose.txt` that replaces the built-in one."""
+
+    def __post_init__(self) -> None:
+        require_choice("proposer", self.proposer, get_args(Proposer))
+        require_choice("device", self.device, get_args(Device))
+        require_range("--gone", self.gone_s, 0.6, 10)
+        require_range("--frames-per-request", self.frames_per_request, 1, 32)
+        if self.detector_size is not None:
+            require_range("--detector-size", self.detector_size, 64, 2048)
+        if self.confidence is not None:
+            require_range("--confidence", self.confidence, 0.001, 1)
+        if isinstance(self.objects, str):
+            object.__setattr__(self, "objects", self.objects.split(","))
+        if self.objects is not None and not 0 < len(self.objects) <= 2000:
+            raise UsageError(f"--objects has {len(self.objects)} words. Give from 1 to 2,000.")

@@ -1,0 +1,88 @@
+"""A clip that browsers play: upright H.264 at a constant rate, with no sound or metadata."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from typing import BinaryIO
+
+import av
+from av.video.reformatter import ColorRange, Colorspace
+
+from headcam.schemas.settings import FrameSettings
+from headcam.schemas.videos import Probe, Video
+from headcam.video.container import CannotSeekError, UnreadableVideoError, open_video
+from headcam.video.full_decode import FullDecoder
+from headcam.video.picture import Renderer
+
+_PICTURE = FrameSettings(short_side=480)
+_BT709 = 1
+
+
+def clip_rate(probe: Probe) -> int:
+    frames = sum(span.frames for span in probe.spans)
+    return min(max(round(frames / max(probe.duration_s, 0.01)), 1), 60)
+
+
+def cut_clip(source: BinaryIO, video: Video, start_s: float, end_s: float, out: BinaryIO) -> None:
+    """Frame n of the clip is the one that a player shows at `start_s` + n / `clip_rate`."""
+    rate = clip_rate(video.probe)
+    options = {"fflags": "+bitexact"}
+    with av.open(out, "w", format="mp4", options=options) as container:
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20"})
+        codec = stream.codec_context
+        codec.thread_count, codec.gop_size, codec.max_b_frames = 1, rate, 0
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = ColorRange.MPEG
+        times = [start_s + n / rate for n in range(round((end_s - start_s) * rate) + 1)]
+        for number, picture in enumerate(_pictures(source, video, times)):
+            if not number:
+                stream.width, stream.height = (
+                    max(x // 2 * 2, 2) for x in (picture.width, picture.height)
+                )
+            is_yuv = picture.format.name != "rgb24"  # and then in JPEG's colours
+            converted = picture.reformat(
+                stream.width,
+                stream.height,
+                "yuv420p",
+                src_colorspace=Colorspace.ITU601 if is_yuv else None,
+                dst_colorspace=Colorspace.ITU709,
+                src_color_range=ColorRange.JPEG,
+                dst_color_range=ColorRange.MPEG,
+            )
+            # A new frame, so that the source's rotation and side data stay behind.
+            frame = av.VideoFrame.from_ndarray(converted.to_ndarray(), "yuv420p")
+            frame.pts, frame.time_base = number, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def _pictures(source: BinaryIO, video: Video, times: list[float]) -> Iterator[av.VideoFrame]:
+    # A second early, so that the leading frames of an open GOP are whole.
+    if video.probe.clock == "exact" and times[0] > 1:
+        with suppress(CannotSeekError):
+            yield from _decode(source, video, times, seek_s=times[0] - 1)
+            return
+    yield from _decode(source, video, times, seek_s=None)
+
+
+def _decode(
+    source: BinaryIO, video: Video, times: list[float], seek_s: float | None
+) -> Iterator[av.VideoFrame]:
+    probe, half_step = video.probe, 0.5 / clip_rate(video.probe)
+    with open_video(source, probe.stream_index) as reader:
+        renderer = Renderer(probe, reader.decoder, _PICTURE, video.recording.turned)
+        packets = reader.packets()
+        if seek_s is not None:
+            packets = reader.packets_from_keyframe(probe.origin + int(seek_s / probe.tick_s))
+        frames = (
+            (float((timestamp - probe.origin) * probe.tick_s), frame)
+            for timestamp, frame in FullDecoder(reader, probe.clock).frames(packets)
+            if frame and timestamp >= probe.origin
+        )
+        shown = following = next(frames, None)
+        if shown is None:
+            raise UnreadableVideoError("nothing can be decoded there")
+        for time_s in times:
+            while following and following[0] <= time_s + half_step:
+                shown, following = following, next(frames, None)
+            yield renderer.picture(shown[1])
