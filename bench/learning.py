@@ -2,6 +2,7 @@
 
 The task is to tell which held-out recording a patch shows, from its ten nearest neighbours.
 Queries come from each recording's second half and neighbours from its first.
+The model has no batch normalisation, whose running statistics alone would raise the score.
 """
 
 import io
@@ -12,11 +13,13 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from torchvision.transforms import ColorJitter
 
 from bench.measure import print_table
 from headcam import ShardSet, Source, make_shards, normalise, train, train_config
 
 PATCHES, SIZE, NEIGHBOURS = 200, 64, 10
+RECOLOUR = ColorJitter(0.4, 0.4, 0.4, 0.1)
 
 
 def shard_split(footage: Path, folder: Path) -> list[ShardSet]:
@@ -33,15 +36,17 @@ def shard_split(footage: Path, folder: Path) -> list[ShardSet]:
     ]
 
 
-def patches(frames: ShardSet, half: int, mode: str) -> tuple[torch.Tensor, torch.Tensor]:
+def patches(frames: ShardSet, half: int, recolour: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    torch.manual_seed(half)
     chance, found = np.random.default_rng(half), []
     for video in frames.videos:
         samples = np.array_split(np.array(list(frames.of_video(video))), 2)[half]
         for sample in chance.choice(samples, PATCHES):
-            image = Image.open(io.BytesIO(sample.jpg)).convert(mode).convert("RGB")
+            image = Image.open(io.BytesIO(sample.jpg))
             side = min(image.size) * 2 // 3
             x, y = (chance.integers(length - side) for length in image.size)
             patch = image.resize((SIZE, SIZE), Image.BICUBIC, (x, y, x + side, y + side))
+            patch = RECOLOUR(patch) if recolour else patch
             found.append(np.asarray(patch).transpose(2, 0, 1))
     labels = torch.arange(len(frames.videos)).repeat_interleave(PATCHES)
     return normalise(torch.from_numpy(np.stack(found))), labels
@@ -55,10 +60,10 @@ def knn_accuracy(model, known, asked) -> float:
 
 
 def curve(footage: Path, folder: Path, stops: list[int], **settings) -> list[list[float]]:
-    """For each stop: the step, the accuracy in grey and in colour, the loss and the collapse."""
+    """For each stop: the step, the accuracy on plain and recoloured patches, the loss and the collapse."""
     shutil.rmtree(folder, ignore_errors=True)
     training, held_out = shard_split(footage, folder)
-    tasks = [[patches(held_out, half, mode) for half in (0, 1)] for mode in ("L", "RGB")]
+    tasks = [[patches(held_out, half, recolour) for half in (0, 1)] for recolour in (False, True)]
     rows = []
     for steps in stops:
         config = train_config("dino", "small", overrides={"steps": steps} | settings)
@@ -72,14 +77,12 @@ def curve(footage: Path, folder: Path, stops: list[int], **settings) -> list[lis
 def run(footage: Path, cache: Path) -> None:
     folder, stops = cache / "learning", [0, 50, 100, 200, 400]
     seeds = np.array([curve(footage, folder, stops, seed=seed) for seed in range(3)])
-    # With a rate of 0, only batch normalisation's statistics follow the data.
-    controls = np.array([curve(footage, folder, [100], seed=seed, lr=0) for seed in range(3)])
     rows = [
         [
             name,
             *(f"{x.mean():.1%} ({x.min():.1%}–{x.max():.1%})" for x in runs.T[1:3]),
             *(f"{x.mean():.2f}" for x in runs.T[3:]),
         ]
-        for name, runs in [*zip(stops, seeds.swapaxes(0, 1), strict=True), ("100, lr 0", controls[:, 0])]
+        for name, runs in zip(stops, seeds.swapaxes(0, 1), strict=True)
     ]
-    print_table("learning", ["Step", "k-NN, grey", "k-NN, colour", "Loss", "Collapse"], rows)
+    print_table("learning", ["Step", "k-NN, plain", "k-NN, recoloured", "Loss", "Collapse"], rows)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from headcam.video import spans
 from tests.helpers import Job, shard
+from tests.llm_server import ScriptedServer
+from tests.toy_world import mine_toys, write_story
 from tests.videos import numbered_picture, steady, write_video
 
 settings.register_profile(
@@ -22,7 +25,8 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), max_examples=1000, derandomize=False
 )
 settings.load_profile(os.environ.get("HEADCAM_TEST_PROFILE", "quick"))
-os.environ.pop("RAY_ADDRESS", None)
+for name in ("RAY_ADDRESS", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+    os.environ.pop(name, None)
 os.environ["SVT_LOG"] = "0"
 
 
@@ -77,3 +81,39 @@ def videos(three_videos, tmp_path):
 @pytest.fixture
 def workspace(tmp_path):
     return tmp_path / "workspace"
+
+
+@pytest.fixture
+def server():
+    with closing(ScriptedServer()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def story_videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stories")
+    for seed, child in enumerate("SA"):
+        write_story(folder / f"{child}_20200215_0614_01.mp4", seed=seed, upside_down=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _sharded_stories(story_videos, tmp_path_factory):
+    workspace = tmp_path_factory.mktemp("story-workspace")
+    for child in "SA":
+        shard(story_videos, workspace, "saycam", {"child": child})
+    return workspace
+
+
+@pytest.fixture
+def stories(_sharded_stories, workspace):
+    """A workspace with two videos, each of which has two exits of a red ball."""
+    return shutil.copytree(_sharded_stories, workspace)
+
+
+@pytest.fixture(scope="session")
+def mined(_sharded_stories, tmp_path_factory):
+    """The same after mining. Copy it before changing it."""
+    workspace = shutil.copytree(_sharded_stories, tmp_path_factory.mktemp("mined") / "workspace")
+    mine_toys(workspace)
+    return workspace

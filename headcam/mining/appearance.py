@@ -11,7 +11,7 @@ from headcam.mining.tracks import Hit, Scene, Track, overlap, own_velocity
 _SIDE = 28  # of a template, in pixels
 _WHOLE = np.array([[0.04, 0.04], [0.96, 0.96]])
 _HALVES = np.array([[[0, 0], [0.4, 1]], [[0.6, 0], [1, 1]], [[0, 0], [1, 0.4]], [[0, 0.6], [1, 1]]])
-_SAME, _SAME_HALF = 0.7, 0.8
+_SIMILAR, _SAME, _SAME_HALF = 0.45, 0.7, 0.8
 
 
 def whole_views(track: Track) -> list[Hit]:
@@ -41,6 +41,14 @@ def is_partly_in_view(track: Track, others: list[Track], frame: int, scene: Scen
     taken = _taken(track, others, frame, scene)
     found = (_find(view, half, _SAME_HALF, area, taken, frame, scene) for half in _HALVES)
     return any(box is not None for box in found)
+
+
+def looks_much_the_same(track: Track, frame: int, scene: Scene) -> bool:
+    """A lenient match, and so only at the very place where it was."""
+    view, last, camera = whole_views(track)[0], track.hits[-1], scene.survey.camera
+    centre = last.centre + camera[frame] - camera[last.frame]
+    area = centre + np.outer([-1, 1], 0.6 * view.size + 0.05 / scene.square)
+    return _find(view, _WHOLE, _SIMILAR, area, [], frame, scene) is not None
 
 
 def _taken(track: Track, others: list[Track], frame: int, scene: Scene) -> list[Values]:

@@ -24,7 +24,7 @@ from headcam.models.llm_batch import Batches
 from headcam.models.llm_request import Request
 from headcam.storage.workspace import Workspace
 
-_USUAL_LINE = Description(
+USUAL_LINE = Description(
     "a child holds a toy over a table near a box", ("ball", "cup", "box", "book")
 )
 
@@ -95,7 +95,7 @@ class Asker:
             is_due = any(llm.next_try(request) for _, request in plan.groups)
             for window, ready in self._windows(plan):
                 times = plan.times[window]
-                usual = propose_request(self.prompts.propose, times, [_USUAL_LINE] * len(times))
+                usual = propose_request(self.prompts.propose, times, [USUAL_LINE] * len(times))
                 if ready or is_due:
                     count(ready or usual, propose.USUAL_TOKENS)
         return usage

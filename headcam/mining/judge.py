@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headcam.mining.appearance import is_partly_in_view, locate, whole_views
+from headcam.mining.appearance import is_partly_in_view, locate, looks_much_the_same, whole_views
 from headcam.mining.survey import DARK, Values
 from headcam.mining.tracks import Scene, Track, own_velocity, travel
 from headcam.schemas.labels import DIRECTIONS
@@ -14,6 +14,7 @@ IN_VIEW = "still in view: the detector lost it"
 PARTLY_IN_VIEW = "still partly in view"
 _AHEAD_S = 0.6  # how soon after its last sighting it must have left the frame
 _MOVED = 0.045  # in frame heights
+_TURN = 0.16
 _MAX_STEP_S = 0.7
 
 
@@ -40,7 +41,9 @@ def judge(track: Track, others: list[Track], scene: Scene) -> Verdict:
     head_before = camera[last.frame] - camera[hits[0].frame]
     head_after = camera[ahead] - camera[last.frame]
     own_before = travel(hits[0], last) - head_before
-    step = head_after + own_velocity(track.within(0.4), scene) * _AHEAD_S
+    # The last step shows a thing that is snatched away; the last two are less noisy.
+    velocities = (own_velocity(track.within(seconds), scene) for seconds in (0.2, 0.4))
+    step = head_after + max(velocities, key=lambda v: np.hypot(*v)) * _AHEAD_S
 
     direction = _exit_direction(track, head_before + own_before + step, step, scene)
     head = (head_before + head_after) * scene.square
@@ -59,8 +62,12 @@ def judge(track: Track, others: list[Track], scene: Scene) -> Verdict:
         direction = _compass(heading)
     reason, trace = _doubt(track, others, scene)
     after = frames_after(track, scene)
-    if not reason and not scene.survey.clear[after.start : after.start + 2].any():
-        reason = "lost in a blurred stretch"
+    turn = np.hypot(*(head_after * scene.square))
+    if not reason and (turn > _TURN or not scene.survey.clear[after.start : after.start + 2].any()):
+        reason = "lost in a quick turn or in blur"
+    # Nothing is known of a cover but that the place must now look different.
+    if not reason and all(looks_much_the_same(track, f, scene) for f in (*after[1:2], after[-1])):
+        reason = "nothing has covered it"
     return Verdict("occluded", direction, "object" if direction else "none", reason, trace)
 
 
@@ -95,6 +102,8 @@ def _compass(heading: Values) -> str:
 def _doubt(track: Track, others: list[Track], scene: Scene) -> tuple[str | None, float]:
     last, after = track.hits[-1], frames_after(track, scene)
     times = scene.reel.times[last.frame : after.stop]
+    if track.is_small(scene):
+        return "too small to follow", 0
     if times[-1] - last.time_s < scene.gone_s - 0.05 or np.diff(times).max() > _MAX_STEP_S:
         return "the recording ends or breaks off too soon after", 0
     if (scene.survey.brightness[after.start : after.stop] < DARK).mean() > 0.3:

@@ -15,7 +15,8 @@ def link(detections: Mapping[int, Sequence[Detection]], scene: Scene) -> list[Tr
     """`detections` has every frame that was looked at, at any spacing."""
     tracks: list[Track] = []
     alive: list[Track] = []
-    for frame in sorted(detections):
+    frames = sorted(detections)
+    for number, frame in enumerate(frames):
         time_s = float(scene.reel.times[frame])
         alive = [track for track in alive if not _has_ended(track, time_s, scene)]
         hits = _distinct(detections[frame], frame, time_s)
@@ -36,9 +37,20 @@ def link(detections: Mapping[int, Sequence[Detection]], scene: Scene) -> list[Tr
             track.hits.append(Hit(frame, time_s, 0, box) if same is None else unclaimed.pop(same))
         # An unsure detection can carry a track on, but not begin one.
         new = [Track([hit]) for hit in unclaimed.values() if hit.score >= scene.confidence]
+        for track in new:
+            _carry_back(track, alive, frames[max(number - 2, 0) : number], scene)
         alive += new
         tracks += new
     return tracks
+
+
+def _carry_back(track: Track, others: list[Track], frames: list[int], scene: Scene) -> None:
+    """The detector may have missed it at first."""
+    first = Track(track.hits[:1])
+    for frame in reversed(frames):
+        if (box := locate(first, others, frame, scene)) is None:
+            return
+        track.hits.insert(0, Hit(frame, float(scene.reel.times[frame]), 0, box))
 
 
 def _has_ended(track: Track, time_s: float, scene: Scene) -> bool:

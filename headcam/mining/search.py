@@ -34,7 +34,7 @@ def find_endings(
         frames = {frame: seen[frame] for frame in first_looks}
         while True:
             tracks = link({f: [d for d in ds if d.name == name] for f, ds in frames.items()}, scene)
-            wanted = {frame for track in tracks for frame in _next_looks(track, frames, scene)}
+            wanted = {f for track in tracks for f in _next_looks(track, tracks, frames, scene)}
             if not (
                 wanted := {f for f in wanted - frames.keys() if 0 <= f < len(scene.reel.times)}
             ):
@@ -47,15 +47,21 @@ def find_endings(
     return endings, steady
 
 
-def _next_looks(track: Track, looked: Mapping[int, object], scene: Scene) -> Iterator[int]:
+def _next_looks(
+    track: Track, others: list[Track], looked: Mapping[int, object], scene: Scene
+) -> Iterator[int]:
+    if track.is_small(scene):
+        return
     # One miss does not end a track, yet the object may have been gone for long enough.
     for count, (before, after) in enumerate(pairwise(track.hits), 1):
-        if after.time_s - before.time_s > scene.gone_s + 0.15:
-            if missed := track.until(count).last_misses:
-                halfway = (before.frame + missed[0] + 1) // 2
-                yield halfway if halfway < missed[0] else halfway + 2
+        is_long = after.time_s - before.time_s > scene.gone_s + 0.15
+        if is_long and (missed := track.until(count).last_misses):
+            halfway = (before.frame + missed[0] + 1) // 2
+            yield halfway if halfway < missed[0] else halfway + 2
     recent = track.within(4)
     if not track.last_misses or len(recent) < 2 or track.carried_s >= MAX_CARRIED_S:
+        return
+    if track.hits[-1].time_s + scene.gone_s > scene.reel.times[-1] + 0.05:
         return
     sure = [hit for hit in recent if hit.score >= scene.confidence]
     if len(sure) < 2:  # its pixels stayed; does the detector say so twice?
@@ -67,12 +73,16 @@ def _next_looks(track: Track, looked: Mapping[int, object], scene: Scene) -> Ite
     if missed_at > last + 1:
         yield (last + missed_at) // 2
         return
-    # Is it gone? No more than two frames in a row go unseen.
+    for frame in range(last - 1, max(track.hits[-2].frame, last - 3), -1):  # how did it go?
+        if frame not in looked:
+            yield frame
+            return
+    # Is it gone? The pixels may settle that. Else no more than two frames in a row go unseen.
     gone, reached = frames_after(track, scene), last
     for frame in gone:
         if frame in looked:
             reached = frame
-        elif frame == gone[-1] or frame - reached == 3:
-            yield frame
+        elif frame - reached == 3:
+            if not judge(track, others, scene).reason:
+                yield frame
             return
-    yield from (last - 1, last - 2)  # how did it go?

@@ -12,7 +12,6 @@ import numpy as np
 from headcam.mining.appearance import whole_views
 from headcam.mining.judge import IN_VIEW
 from headcam.mining.search import Ending
-from headcam.mining.survey import BLURRED
 from headcam.mining.tracks import Scene
 from headcam.schemas.labels import QUESTIONS
 
@@ -36,9 +35,7 @@ def suggest(ending: Ending, frames: slice, scene: Scene) -> Suggestion:
     # The worst of these decides, each from 0 (hopeless) to 1 (as good as it gets).
     visibility = min(
         np.interp(light, (20, 95, 200, 250), (0, 1, 1, 0)),
-        np.interp(
-            np.quantile(survey.sharpness[frames], 0.25), (0.7 * BLURRED, 2.5 * BLURRED), (0, 1)
-        ),
+        np.interp(np.quantile(survey.sharpness[frames], 0.25), (0.08, 0.4), (0, 1)),
         np.interp((views[-1].size * scene.square).prod() ** 0.5, (0.02, 0.2), (0, 1)),
     )
     occlusion = 2 if verdict.reason == IN_VIEW else int(verdict.trace > 0.5)

@@ -20,7 +20,8 @@ from headcam.storage.workspace import Workspace
 
 Values = NDArray[Any]
 
-DARK, BLURRED = 18, 0.2
+DARK = 18
+_BLURRED = 0.55  # of the video's usual sharpness: a soft lens must not rule out every frame
 _WIDTH, _HEIGHT = 96, 72
 _WINDOW = np.outer(np.hanning(_HEIGHT), np.hanning(_WIDTH)).astype(np.float32) ** 0.5
 _NOISE = 12  # grey levels
@@ -48,7 +49,9 @@ class Survey:
 
     @cached_property
     def clear(self) -> Values:
-        return (self.brightness >= DARK) & (self.sharpness >= BLURRED)
+        is_lit = self.brightness >= DARK
+        usual = np.median(self.sharpness[is_lit]) if is_lit.any() else 0
+        return is_lit & (self.sharpness >= _BLURRED * usual)
 
     def each_second(
         self, times: Values, frames: slice = slice(None), at_least_every_s: int | None = None
@@ -110,10 +113,10 @@ def survey(reel: Reel) -> Survey:
 
 
 def _sharpness(grey: Values) -> float:
-    ratios = []
+    ratios, floor = [], (0.1 * grey.mean()) ** 2 + 1  # or noise would pass for detail
     for lines in (grey[::2].astype(np.float32), grey[:, ::2].T.astype(np.float32)):
         fine, coarse = np.diff(lines, 2), lines[:, 4:] - lines[:, :-4]
-        ratios.append(np.vdot(fine, fine) / (np.vdot(coarse, coarse) + 4 * coarse.size + 1))
+        ratios.append(np.vdot(fine, fine) / (np.vdot(coarse, coarse) + floor * coarse.size))
     return float(min(ratios) ** 0.5)
 
 

@@ -13,6 +13,7 @@ from headcam.mining.survey import Survey, Values
 
 EDGE = 0.02
 """A box this near to the frame's edge is cut off by it."""
+_LEAST_SIDE = 0.125  # in frame heights: 32 pixels of a stored frame
 _STEADY_S, _STEADY_SHARE = 0.95, 0.5
 
 
@@ -71,7 +72,8 @@ class Track:
     @property
     def carried_s(self) -> float:
         """For how long only its pixels have been followed."""
-        return self.hits[-1].time_s - next(hit.time_s for hit in reversed(self.hits) if hit.score)
+        detected = (hit for hit in reversed(self.hits) if hit.score)
+        return self.hits[-1].time_s - next(detected, self.hits[0]).time_s
 
     def until(self, hits: int) -> "Track":
         """As it stood after that many hits and the misses that followed them."""
@@ -86,13 +88,17 @@ class Track:
             count += 1
         return self.hits[-count:]
 
+    def is_small(self, scene: Scene) -> bool:
+        areas = [(hit.size * scene.square).prod() for hit in self.within(4)]
+        return bool(np.median(areas) < _LEAST_SIDE**2)
+
     def is_steady(self, confidence: float) -> bool:
         hits = self.within(4)
         misses = sum(hits[0].frame < frame < hits[-1].frame for frame in self.misses)
         scores = [hit.score for hit in hits if hit.score]
         return (
             hits[-1].time_s - hits[0].time_s >= _STEADY_S
-            and sum(score >= confidence for score in scores) >= max(2, 0.4 * len(scores))
+            and sum(score >= confidence for score in scores) >= max(2, 0.5 * len(scores))
             and len(hits) >= _STEADY_SHARE * (len(hits) + misses)
         )
 

@@ -82,13 +82,15 @@ def search(look: Look, scene: Scene, words: Sequence[str]) -> Iterator[Clip]:
     """Section by section, so that time and memory grow in step with the video."""
     for start_s in range(0, int(scene.reel.times[-1]) + 1, _SECTION_S):
         endings, _ = _endings_between(look, scene, words, start_s, start_s + _SECTION_S)
-        yield from (_clip(ending, scene) for ending in endings)
+        yield from (
+            as_clip(ending, scene) for ending in endings if not ending.track.is_small(scene)
+        )
 
 
 def check(look: Look, scene: Scene, proposal: Proposal) -> list[Clip]:
     start_s, end_s = proposal.last_seen_s - _PROPOSAL_SLACK_S, proposal.gone_s + _PROPOSAL_SLACK_S
     endings, steady = _endings_between(look, scene, [proposal.object], start_s, end_s)
-    clips = [_clip(ending, scene) for ending in endings]
+    clips = [as_clip(ending, scene) for ending in endings]
     reason = "stays in view" if steady else "the detector does not see it steadily"
     return [clip for clip in clips if clip.verified] or clips[:1] or [_rejected(proposal, reason)]
 
@@ -104,7 +106,7 @@ def _endings_between(
     return [e for e in endings if start_s <= e.track.hits[-1].time_s < end_s], steady
 
 
-def _clip(ending: Ending, scene: Scene) -> Clip:
+def as_clip(ending: Ending, scene: Scene) -> Clip:
     reel, hits, verdict = scene.reel, ending.track.hits, ending.verdict
     event = hits[-1].frame + 1
     start = max(reel.at(reel.times[event] - _LEAD_S), hits[0].frame)

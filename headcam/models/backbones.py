@@ -23,7 +23,7 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "vit_mini": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 48, "depth": 2}),
     "resnet_mini": (
         "resnet10t",
-        {"channels": (16, 32, 64, 128), "stem_width": 16},
+        {"channels": (16, 32, 64, 128), "stem_width": 16, "norm_layer": "groupnorm1"},
     ),
 }
 

@@ -1,0 +1,144 @@
+"""A scripted OpenAI-compatible server on loopback, with the Batch API, for injecting faults."""
+
+import base64
+import email
+import json
+import re
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
+
+import simplejpeg
+
+from tests.toy_world import boxes_in
+
+
+def completion(content, finish="stop", refusal=None):
+    message = {"role": "assistant", "content": content, "refusal": refusal}
+    usage = {"prompt_tokens": 500, "completion_tokens": 100}
+    return {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
+
+
+def error(status, code=None, message="no"):
+    return status, {"error": {"message": message, "code": code}}
+
+
+def honest_reply(body):
+    """It sees the toy world's red ball, and says when the captions stop naming it."""
+    parts = body["messages"][0]["content"]
+    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    if urls:
+        images = (simplejpeg.decode_jpeg(base64.b64decode(url.partition(",")[2])) for url in urls)
+        seen = [["A red ball"] * bool(boxes_in(image)) + ["left hand", "Floor"] for image in images]
+        frames = [{"frame": n, "caption": "play", "objects": o} for n, o in enumerate(seen, 1)]
+        return {"frames": frames}
+    lines = re.findall(r"^([\d.]+): .*\[(.*)\]$", parts[0]["text"], re.M)
+    return {
+        "events": [
+            {"object": "Balls", "last_seen_s": float(a), "gone_s": float(b), "how": "exit"}
+            for (a, before), (b, after) in pairwise(lines)
+            if "ball" in before and "ball" not in after
+        ]
+    }
+
+
+class ScriptedServer:
+    def __init__(self):
+        self.fault = lambda body, number: None
+        """Gives a completion, a (status, JSON) pair, or None for an honest reply."""
+        self.batch_fault = lambda batch, lines: None
+        self.chats, self.raw, self.files, self.batches = [], [], {}, []
+        self.active = self.most_active = 0
+        self.models, self.lose_creation = ["toy"], False
+        self._lock, outer = threading.Lock(), self
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_any(self):
+                data = self.rfile.read(int(self.headers.get("content-length", 0)))
+                outer.raw.append(f"{self.path}\n{self.headers}".encode() + data)
+                path = self.path.partition("?")[0].split("/")[2:]
+                status, reply = outer.route(self.command, path, data, self.headers)
+                reply = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+                with suppress(OSError):
+                    self.send_response(status)
+                    self.send_header("content-type", "application/json")
+                    self.send_header("retry-after-ms", "1")
+                    self.send_header("location", f"{outer.url}/elsewhere")
+                    self.end_headers()
+                    self.wfile.write(reply)
+
+            do_GET = do_POST = do_DELETE = handle_any
+
+            def log_message(self, *arguments):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server.server_port}/v1"
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+    def chat(self, body):
+        with self._lock:
+            self.chats.append(body)
+            number, self.active = len(self.chats), self.active + 1
+            self.most_active = max(self.most_active, self.active)
+        reply = self.fault(body, number) or completion(json.dumps(honest_reply(body)))
+        with self._lock:
+            self.active -= 1
+        return reply if isinstance(reply, tuple) else (200, reply)
+
+    def route(self, method, path, data, headers):
+        match method, path:
+            case "GET", ["models"]:
+                return 200, {"data": [{"id": name} for name in self.models]}
+            case "POST", ["chat", "completions"]:
+                return self.chat(json.loads(data))
+            case "POST", ["files"]:
+                form = email.message_from_bytes(
+                    f"content-type: {headers['content-type']}\n\n".encode() + data
+                )
+                (file,) = (part for part in form.walk() if part.get_filename())
+                return 200, {"id": self._add_file(file.get_payload(decode=True))}
+            case "GET", ["files", name, "content"]:
+                return 200, self.files[name]
+            case "DELETE", ["files", name]:
+                self.files[name] = None
+                return 200, {"id": name}
+            case "POST", ["batches"]:
+                batch = json.loads(data) | {"id": str(len(self.batches)), "status": "validating"}
+                self.batches.append(batch | {"created_at": int(time.time())})
+                return error(500) if self.lose_creation else (200, batch)
+            case "GET", ["batches"]:
+                return 200, {"data": self.batches[::-1], "has_more": False}
+            case "GET", ["batches", number]:
+                return 200, self._advance(self.batches[int(number)])
+        return error(404)
+
+    def _add_file(self, content):
+        self.files[name := f"file-{len(self.files)}"] = content
+        return name
+
+    def _advance(self, batch):
+        if batch["status"] == "validating":
+            batch["status"] = "in_progress"
+        elif batch["status"] == "in_progress":
+            lines = list(map(json.loads, self.files[batch["input_file_id"]].splitlines()))
+            batch["status"] = "completed"
+            self.batch_fault(batch, lines)
+            results = {"output_file_id": [], "error_file_id": []}
+            for line in reversed(lines):
+                status, body = self.chat(line["body"])
+                result = {
+                    "custom_id": line["custom_id"],
+                    "response": {"status_code": status, "body": body},
+                }
+                results["output_file_id" if status == 200 else "error_file_id"].append(
+                    json.dumps(result)
+                )
+            batch |= {k: self._add_file("\n".join(v).encode()) for k, v in results.items() if v}
+        return batch

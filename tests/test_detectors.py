@@ -1,0 +1,160 @@
+"""The real libraries. Only DETR's weights can be had here; the others get random ones."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import transformers as hub
+
+from headcam import HeadcamError
+from headcam.models.detector import DetectorSpec
+from tests.helpers import HEADCAM, cli, cli_json, require_programs, shard
+from tests.toy_world import picture
+
+WORDS = ["ball", "teddy bear", "cup"]
+IMAGES = [picture([(0, 0)]), picture([(60, 20)], seed=1)]
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def best_boxes(found, count=5):
+    return np.array([(d.score, *d.box) for d in sorted(found, key=lambda d: -d.score)[:count]])
+
+
+def test_owlv2_boxes_allow_for_its_padding(tmp_path):
+    torch.manual_seed(0)
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    tokens = ["!", *letters, *(f"{x}</w>" for x in letters), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = hub.CLIPTokenizer(vocabulary, [], pad_token="!", model_max_length=16)
+    images = hub.Owlv2ImageProcessor(size={"height": 64, "width": 64})
+    processor = hub.Owlv2Processor(images, tokenizer)
+    vision = TINY | {"image_size": 64, "patch_size": 16}
+    config = hub.Owlv2Config(text_config=TINY, vision_config=vision, projection_dim=32)
+    model = hub.Owlv2ForObjectDetection(config).eval()
+    for weight in (*model.box_head.parameters(), *model.class_head.parameters()):
+        torch.nn.init.normal_(weight, std=0.1)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+
+    found = DetectorSpec(str(tmp_path), None, "cpu").load().detect(IMAGES, WORDS, 0.01)[1]
+    raw = model(**processor(images=IMAGES[1], text=[WORDS], return_tensors="pt"))
+    scores, labels = raw.logits[0].sigmoid().max(-1)
+    centre, size = raw.pred_boxes[0, scores.argmax()].detach().numpy().reshape(2, 2) * (1, 4 / 3)
+    expected = [scores.max().item(), *np.r_[centre - size / 2, centre + size / 2].clip(0, 1)]
+    assert best_boxes(found)[0] == pytest.approx(expected, abs=1e-4)
+    assert [d.name for d in found] == [WORDS[label] for label in labels]
+
+
+def test_grounding_dino_gives_each_box_one_of_the_words(tmp_path):
+    torch.manual_seed(0)
+    # The model knows BERT's numbers for its separators.
+    special = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]", 1012: "."}
+    special |= dict(enumerate(["ball", "teddy", "bear", "cup"], 1100))
+    tokenizer = hub.BertTokenizer({special.get(n, f"[unused{n}]"): n for n in range(1104)})
+    images = hub.GroundingDinoImageProcessor(size={"shortest_edge": 128, "longest_edge": 256})
+    processor = hub.GroundingDinoProcessor(images, tokenizer)
+    swin = hub.SwinConfig(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, out_indices=[2, 3, 4])
+    config = hub.GroundingDinoConfig(
+        backbone_config=swin,
+        text_config=hub.BertConfig(vocab_size=1104, **TINY),
+        **{"d_model": 32, "num_queries": 20, "encoder_layers": 1, "decoder_layers": 2},
+    )
+    model = hub.GroundingDinoForObjectDetection(config).eval()
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+
+    detector = DetectorSpec(str(tmp_path), None, "cpu").load()
+    found = detector.detect(IMAGES, WORDS, -1)[0]
+    raw = model(**processor(images=IMAGES[0], text="ball. teddy bear. cup.", return_tensors="pt"))
+    chances = raw.logits[0].sigmoid()[:, [1, 3, 4, 6]]
+    assert [d.score for d in found] == pytest.approx(chances.amax(-1).tolist(), abs=1e-4)
+    assert [d.name for d in found] == [WORDS[(0, 1, 1, 2)[n]] for n in chances.argmax(-1)]
+    assert len(detector.detect(IMAGES[:1], WORDS * 40, -1)[0]) == 3 * 20  # in several prompts
+
+
+def test_a_folder_that_is_no_detector_is_explained(tmp_path):
+    with pytest.raises(HeadcamError, match="Cannot load the detector"):
+        DetectorSpec(str(tmp_path), None, "cpu").load()
+
+
+RANDOM_YOLOE = """
+import sys, torch
+from headcam import privacy
+privacy.quiet_model_libraries()
+from ultralytics import YOLOE
+
+torch.manual_seed(0)
+model = YOLOE("yoloe-11s-seg.yaml")
+for head in model.model.model[-1].cv4:
+    head.bias.data += 12  # untrained, it would report nothing
+model.save(f"{sys.argv[1]}/yoloe-random.pt")
+encoder = torch.jit.trace(torch.nn.EmbeddingBag(49408, 512), torch.ones(1, 77, dtype=torch.long))
+encoder.save(f"{sys.argv[1]}/mobileclip_blt.ts")
+"""
+
+
+@pytest.fixture(scope="module")
+def yoloe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yoloe")
+    env = os.environ | {"YOLO_CONFIG_DIR": str(folder)}
+    subprocess.run([sys.executable, "-c", RANDOM_YOLOE, folder], check=True, env=env, cwd=folder)
+    return folder / "yoloe-random.pt"
+
+
+@pytest.mark.e2e
+def test_yoloe_runs_from_local_files_and_calls_nobody(yoloe, stories, tmp_path):
+    require_programs("strace", "unshare")
+    # ultralytics mutes itself where it sees pytest, so the run must not look like a test.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "CI"))}
+    trace = ["unshare", "-rn", "strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,sendto"]
+    options = ["--proposer", "tracks", "--objects", "ball,teddy bears", "--child", "S"]
+    options += ["--detector", yoloe, "--detector-size", "96", "-w", stories]
+    command = [*trace, "-o", tmp_path / "trace", *HEADCAM, "mine", *options]
+    subprocess.run(command, check=True, env=env | {"YOLO_CONFIG_DIR": str(tmp_path)}, cwd=tmp_path)
+    assert "AF_INET" not in (tmp_path / "trace").read_text()
+    found = pq.read_table(stories / "mining" / "detections").to_pydict()
+    assert set(found["object"]) - {None} <= {"ball", "teddy bear"} and any(found["object"])
+    boxes = np.array([box for box in found["box"] if box])
+    assert boxes.min() >= 0 and 0.5 < boxes.max() <= 1
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.e2e
+def test_yoloe_weights_that_are_missing_or_run_code_are_refused(stories, tmp_path):
+    torch.save({"model": Trap()}, tmp_path / "trap.pt")
+    env = os.environ | {"YOLO_CONFIG_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    for name, words in (("trap.pt", "Cannot load"), ("yoloe-none", "has no file of that name")):
+        options = ("-w", stories, "--proposer", "tracks", "--detector", name)
+        assert words in cli("mine", *options, expect=1, cwd=tmp_path, env=env).stderr
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.e2e
+def test_detr_finds_the_three_bottle_events_and_nothing_else(real_data, workspace):
+    shard(real_data / "footage" / "intel_bottle-detection.mp4", workspace)
+    options = ("--proposer", "tracks", "--detector", "facebook/detr-resnet-50", "--engine", "ray")
+    assert cli_json("mine", "-w", workspace, *options)["detector_calls"] <= 200 / 3
+    rows = pq.read_table(workspace / "clips" / "candidates.parquet").sort_by("event_s").to_pydict()
+    assert rows["event_s"] == pytest.approx([7.2, 17.9, 32.2], abs=0.5)
+    assert rows["instances"] == [1, 2, 1] and len(list(workspace.glob("clips/videos/*.mp4"))) == 3
+    for column, value in {
+        "object": "bottle",
+        "kind": "exit",
+        "direction": "top",
+        "motion": "object",
+        "verified": True,
+    }.items():
+        assert rows[column] == [value] * 3

@@ -1,0 +1,221 @@
+import csv
+import json
+import re
+import shutil
+import subprocess
+import threading
+from dataclasses import replace
+
+import av
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from headcam import (
+    FrameSettings,
+    HeadcamError,
+    LlmSettings,
+    MineSettings,
+    estimate_mining,
+    plan_clean,
+    workspace_status,
+)
+from headcam.mining.identity import with_ids
+from headcam.models import llm_batch
+from headcam.storage.clips import read_clips
+from tests.helpers import HEADCAM, cli, cli_json, digests, shard, wait_for
+from tests.llm_server import completion, error
+from tests.toy_world import boxes_in, mine_toys
+
+EVENTS = [("ball", "exit", "right", 4), ("ball", "exit", "top", 12)]
+
+
+def candidates(workspace):
+    return pq.read_table(workspace / "clips" / "candidates.parquet").to_pylist()
+
+
+def events(workspace, child="S"):
+    rows = [r for r in candidates(workspace) if r["verified"] and r["video"].startswith(child)]
+    return sorted((r["object"], r["kind"], r["direction"], round(r["event_s"])) for r in rows)
+
+
+def problems(workspace):
+    with (workspace / "clips" / "problems.csv").open() as file:
+        return [row["problem"] for row in csv.DictReader(file)]
+
+
+def test_tracks_alone(stories):
+    summary = mine_toys(stories)
+    assert events(stories, "S") == events(stories, "A") == EVENTS
+    assert (summary.verified, summary.llm.requests) == (
+        4,
+        0,
+    ) and 0 < summary.detector_calls < 160 / 3
+    scores = [row["score"] for row in candidates(stories)]
+    assert scores == sorted(scores, reverse=True)
+    detections = pq.read_table(stories / "mining" / "detections")
+    assert len(detections) == summary.detector_calls and "ball" in detections["object"].to_pylist()
+
+    before = digests(stories / "clips")
+    assert mine_toys(stories).detector_calls == 0 and digests(stories / "clips") == before
+    assert mine_toys(stories, objects="Balls", child="a").detector_calls == 0
+    assert digests(stories / "clips") == before
+    assert [job.state for job in workspace_status(stories) if job.job == "mine"] == ["finished"]
+    plan_clean(stories, shards=True).carry_out()
+    assert digests(stories / "clips") == before
+
+
+def test_clips_are_upright_plain_h264(mined):
+    for clip in read_clips(mined / "clips" / "candidates.parquet"):
+        path = mined / "clips" / "videos" / f"{clip.clip_id}.mp4"
+        with av.open(path) as container:
+            (stream,) = container.streams
+            assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == (
+                "h264",
+                "yuv420p",
+                10,
+            )
+            frames = list(container.decode(stream))
+        assert [frame.time for frame in frames] == pytest.approx(np.arange(len(frames)) / clip.fps)
+        assert len(frames) == round((clip.end_s - clip.start_s) * 10) + 1
+        assert b"2020" not in path.read_bytes()[-2000:] and not frames[0].rotation
+        for time_s, *box in (
+            sighting for sighting in clip.track if sighting.time_s >= clip.start_s
+        ):
+            image = frames[round((time_s - clip.start_s) * 10)].to_ndarray(format="rgb24")
+            assert boxes_in(image)[0] == pytest.approx(box, abs=0.02)
+        assert not boxes_in(frames[-1].to_ndarray(format="rgb24"))
+
+
+def test_ids_outlast_other_settings_and_are_the_same_elsewhere(stories, mined):
+    mine_toys(stories)
+    assert digests(stories / "clips") == digests(mined / "clips")
+    known = read_clips(stories / "clips" / "known.parquet")
+    mine_toys(stories, gone_s=2.5, objects=["cup"])
+    assert candidates(stories) == []
+    mine_toys(stories, gone_s=2.5)
+    assert {row["clip_id"] for row in candidates(stories)} == {clip.clip_id for clip in known}
+    later = [
+        replace(clip, event_s=clip.event_s + shift) for clip in known[:1] for shift in (0.4, 2)
+    ]
+    assert [clip.clip_id == known[0].clip_id for clip in with_ids(later, known)] == [True, False]
+
+
+def test_frames_at_another_rate_are_found_and_a_lost_source_is_a_problem(story_videos, tmp_path):
+    videos = shutil.copytree(story_videos, tmp_path / "videos")
+    shard(videos, tmp_path / "w", "saycam", frames=FrameSettings(fps=1))
+    with pytest.raises(HeadcamError, match="no stored frames at 3 fps"):
+        mine_toys(tmp_path / "w")
+    shard(videos, tmp_path / "w", "saycam", frames=FrameSettings(fps=10, short_side=160))
+    videos.rename(tmp_path / "moved")
+    assert len(mine_toys(tmp_path / "w").problems) == 4 and events(tmp_path / "w") == EVENTS
+    assert all(problem.startswith("not cut: vanished") for problem in problems(tmp_path / "w"))
+    shard(
+        tmp_path / "moved", tmp_path / "w", "saycam", frames=FrameSettings(fps=10, short_side=160)
+    )
+    assert mine_toys(tmp_path / "w").problems == []
+    assert len(list((tmp_path / "w").glob("clips/videos/*.mp4"))) == 4
+
+
+def test_damaged_frames_spoil_one_video_only(stories):
+    unit = min(stories.glob("frames/*.jpegs"))
+    unit.write_bytes(unit.read_bytes()[:-9] + bytes(9))
+    summary = mine_toys(stories)
+    assert summary.verified == 2 and f"{unit.name} is damaged" in summary.problems[0].problem
+
+
+def test_a_word_that_the_detector_lacks_is_refused(stories):
+    with pytest.raises(HeadcamError, match=r"cannot find: duck.*ball, cup"):
+        mine_toys(stories, objects=["ducks"])
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_the_llm_path(stories, server, mined, monkeypatch, batch):
+    monkeypatch.setattr(llm_batch, "POLL_S", 0.001)
+    llm = LlmSettings(server.url, batch=batch, prices=(1, 1))
+    guess = estimate_mining(stories, MineSettings(), llm, progress=False)
+    assert server.raw == [] and guess.cost == pytest.approx(
+        (guess.tokens_in + guess.tokens_out) / 1e6 / (1 + batch), abs=1e-6
+    )
+    summary = mine_toys(stories, llm)
+    assert summary.llm.requests == guess.requests == len(server.chats) <= 6
+    assert events(stories) == EVENTS and summary.candidates == 4
+    assert {r["clip_id"] for r in candidates(stories)} == {r["clip_id"] for r in candidates(mined)}
+    sent = b"".join(re.sub(rb"base64,[^\"]*", b"", raw) for raw in server.raw)
+    assert not re.search(rb"20200215|0614|\.mp4|%b" % stories.parent.name.encode(), sent)
+    assert b"hand" not in re.findall(rb"\[ball.*?\]", sent)[0]
+    assert mine_toys(stories, llm).llm.requests == 0
+    assert estimate_mining(stories, MineSettings(), llm, progress=False).requests == 0
+
+
+def test_failures_are_never_read_as_nothing_happened(stories, server):
+    server.fault = lambda body, number: number == 1 and error(400)
+    summary = mine_toys(stories, LlmSettings(server.url))
+    assert (summary.videos, summary.verified) == (1, 2)
+    assert [p.partition(":")[0] for p in problems(stories)] == ["not described", "not searched"]
+    assert mine_toys(stories, LlmSettings(server.url)).llm.requests == 2 and problems(stories) == []
+
+    server.fault = lambda *_: completion(None, refusal="no")
+    with pytest.raises(HeadcamError, match=r"No video could be mined.*refused"):
+        mine_toys(stories, LlmSettings(server.url, "prudish"))
+    assert events(stories) == EVENTS
+
+
+def test_replies_are_checked_against_the_window_and_the_detector(stories, server):
+    def invent(body, number):
+        if "Frame 1:" not in str(body):
+            told = [("a duck", 1, 2), ("ball", 1, 1.5), ("cup", 1, 2), ("my hand", 1, 2)]
+            told = told if "could not be used" in str(body) else [("ball", 90, 91)]
+            keys = ("object", "last_seen_s", "gone_s", "how")
+            events = [
+                dict(zip(keys, (*event, "Exit"), strict=True)) for event in told[::2] + told[3:]
+            ]
+            return completion(json.dumps({"events": events}))
+        return None
+
+    server.fault = invent
+    assert mine_toys(stories, LlmSettings(server.url), child="S").rejected == {
+        "the detector has no such class": 1,
+        "the detector does not see it steadily": 1,
+    }
+
+
+def test_the_budget_stops_cleanly(stories, server):
+    llm = LlmSettings(server.url, budget=0.004, prices=(1, 1))
+    assert mine_toys(stories, llm).over_budget and "the budget is spent" in str(problems(stories))
+    assert 0 < len(server.chats) < 6
+    assert not mine_toys(stories, replace(llm, budget=1)).over_budget
+    assert events(stories) == EVENTS and len(server.chats) == 6
+
+
+def test_own_prompts(stories, server, tmp_path):
+    (tmp_path / "Describe.TXT").write_bytes(b"\xef\xbb\xbfSay {all} of $count for $5\r\n")
+    mine_toys(stories, LlmSettings(server.url), prompts=tmp_path, child="S")
+    assert server.chats[0]["messages"][0]["content"][0]["text"] == "Say {all} of 8 for $5"
+    (tmp_path / "propose.txt").write_text("What went?")
+    with pytest.raises(HeadcamError, match=r"propose\.txt lacks \$frames"):
+        mine_toys(stories, LlmSettings(server.url), prompts=tmp_path)
+
+
+def test_the_command_asks_for_consent_and_estimates_without_it(stories, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
+    # Were the guard to fail, this proxy setting would keep the request on this machine.
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    assert "--allow-remote" in cli("mine", "-w", stories, expect=2).stderr
+    guess = cli_json("mine", "-w", stories, "--dry-run")
+    assert (guess["host"], guess["requests"]) == ("api.openai.com", 6) and 0 < guess["cost"] < 0.01
+    assert "not a workspace" in cli("mine", "-w", stories / "absent", expect=1).stderr
+
+
+@pytest.mark.e2e
+def test_a_killed_run_pays_for_nothing_twice(stories, server):
+    options = ["-w", stories, "--base-url", server.url, "--detector", "facebook/detr-resnet-50"]
+    options += ["--concurrency", "1", "--objects", "cup"]
+    killed = threading.Event()
+    server.fault = lambda body, number: number == 4 and killed.wait(60) and None
+    process = subprocess.Popen([*HEADCAM, "mine", *options])
+    wait_for(lambda: len(server.chats) == 4 or process.poll())
+    process.kill()
+    process.wait()
+    killed.set()
+    assert cli_json("mine", *options)["llm"]["requests"] == 3

@@ -1,0 +1,76 @@
+"""Videos of a red ball whose fate is known, and a detector of red things."""
+
+from dataclasses import dataclass
+from functools import cache
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from headcam import LlmSettings, MineSettings, mine
+from headcam.models.detector import Detection, DetectorSpec
+from tests.videos import steady, write_video
+
+SIZE, RADIUS = (256, 192), 22
+
+
+@cache
+def _room(seed):
+    noise = np.random.default_rng(seed).integers(40, 200, (200, 270, 1)) * [0.5, 1, 1]
+    return np.asarray(Image.fromarray(noise.astype(np.uint8)).resize((1080, 810), Image.BICUBIC))
+
+
+def picture(balls, camera=(0, 0), cover=None, seed=0):
+    """Places are in the room, where (0, 0) is the middle of the first view."""
+    left, top = (round(x) for x in np.add(camera, (412, 309)))
+    view = _room(seed)[top : top + SIZE[1], left : left + SIZE[0]].copy()
+    y, x = np.mgrid[: SIZE[1], : SIZE[0]]
+    x, y = x - SIZE[0] / 2 + camera[0], y - SIZE[1] / 2 + camera[1]
+    for ball_x, ball_y in balls:
+        view[np.hypot(x - ball_x, y - ball_y) < RADIUS] = (230, 20, 20)
+    if cover is not None:
+        view[(abs(x - cover[0]) < 36) & (abs(y - cover[1]) < 40)] = (30, 40, 210)
+    return view
+
+
+def write_story(path, seconds=16, seed=0, upside_down=False):
+    """The ball leaves to the right at 3.8 s, is back at 8 s, and leaves at the top at 11.6 s."""
+
+    def frame(number):
+        time_s = number / 10
+        ball = (max(time_s - 3, 0) * 180, 0) if time_s < 8 else (0, -max(time_s - 11, 0) * 180)
+        view = picture([ball], (9 * np.sin(2 * time_s), 0), seed=seed)
+        return view[::-1, ::-1].copy() if upside_down else view
+
+    write_video(path, steady(seconds * 10, 10), size=SIZE, fps=10, pictures=frame)
+
+
+def boxes_in(image):
+    labels, _ = ndimage.label((image[..., 0] > 170) & (image[..., 1] < 80))
+    height, width = labels.shape
+    return [
+        (x.start / width, y.start / height, x.stop / width, y.stop / height)
+        for y, x in ndimage.find_objects(labels)
+        if labels[y, x].size > 500
+    ]
+
+
+class RedDetector:
+    classes, confidence = ("sports ball", "cup"), 0.5
+
+    def detect(self, images, words, least_score):
+        return [[Detection("sports ball", 0.9, box) for box in boxes_in(image)] for image in images]
+
+
+@dataclass(frozen=True)
+class RedSpec(DetectorSpec):
+    def load(self):
+        return RedDetector()
+
+
+def mine_toys(workspace, llm=None, engine=None, **settings):
+    settings = MineSettings("llm" if llm else "tracks", detector="red", **settings)
+    with patch("headcam.mining.mine.DetectorSpec", RedSpec):
+        options = {"engine": engine, "workers": 1, "progress": False}
+        return mine(workspace, settings, llm or LlmSettings(), **options)
