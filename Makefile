@@ -14,7 +14,7 @@ installed = .venv/installed-$(1)
 export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS OUT
 export PROPOSER DETECTOR BASE_URL MODEL
 
-.PHONY: help demo shards train mine setup lint test test-e2e bench constraints
+.PHONY: help demo shards train mine label setup lint test test-e2e bench constraints
 .PRECIOUS: $(call installed,%)
 
 help:
@@ -23,8 +23,9 @@ help:
 	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
 	@echo 'make train      CHILD=S, or SHARDS=a shard set [PRESET=debug] [OUT=...] [ARGS=...]'
 	@echo 'make mine       BASE_URL=an LLM server, or PROPOSER=tracks [MODEL=...] [DETECTOR=...] [ARGS=...]'
+	@echo 'make label      start Label Studio with the mined clips'
 	@echo 'make test       lint, types and tests'
-	@echo 'make test-e2e   the slow tests: several Ray nodes, SLURM, S3'
+	@echo 'make test-e2e   the slow tests: Ray, SLURM, S3, real models, Label Studio'
 	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
 	@echo 'make setup      .venv with every extra and the development tools'
 
@@ -64,6 +65,9 @@ mine: $(call installed,$(if $(findstring /,$(filter-out %.pt,$(DETECTOR))),mine,
 		$(if $(BASE_URL),--base-url "$$BASE_URL") $(if $(MODEL),--model "$$MODEL") \
 		$(if $(ENGINE),--engine "$$ENGINE") $(ARGS)
 
+label: $(call installed,label)
+	@$(BIN)/headcam label serve -w "$$WORKSPACE" $(ARGS)
+
 setup: $(call installed,dev) $(call installed,bench)
 
 lint: $(call installed,dev)
@@ -77,6 +81,7 @@ test: lint
 
 test-e2e: $(call installed,dev)
 	tests/install-services.sh
+	tests/install-llm.sh
 	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e
 
 # conda-forge has the newest ffmpeg, and the libraries that torchcodec needs.

@@ -75,7 +75,7 @@ def curve(footage: Path, folder: Path, stops: list[int], **settings) -> list[lis
 
 
 def run(footage: Path, cache: Path) -> None:
-    folder, stops = cache / "learning", [0, 50, 100, 200, 400]
+    folder, stops = cache / "learning", [0, 100, 200, 400, 800]
     seeds = np.array([curve(footage, folder, stops, seed=seed) for seed in range(3)])
     rows = [
         [

@@ -1,4 +1,4 @@
-"""Turn headcam video into verified WebDataset shards, on a laptop or a cluster."""
+"""Shard headcam video, train on it, and mine and label clips, on a laptop or a cluster."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,6 +6,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0.dev0"
 
 if TYPE_CHECKING:
+    from headcam.annotation.export import export_usable as export_usable
+    from headcam.annotation.session import pull_labels as pull_labels
+    from headcam.annotation.session import push_clips as push_clips
+    from headcam.annotation.session import serve_labelling as serve_labelling
+    from headcam.annotation.stats import label_stats as label_stats
     from headcam.jobs.slurm import Allocation as Allocation
     from headcam.jobs.slurm import submit as submit
     from headcam.mining.mine import estimate_mining as estimate_mining
@@ -15,6 +20,8 @@ if TYPE_CHECKING:
     from headcam.pipelines.status import workspace_status as workspace_status
     from headcam.pipelines.verify_shards import verify_shards as verify_shards
     from headcam.schemas.errors import HeadcamError as HeadcamError
+    from headcam.schemas.labels import StudioSettings as StudioSettings
+    from headcam.schemas.labels import UsableRule as UsableRule
     from headcam.schemas.mining import LlmSettings as LlmSettings
     from headcam.schemas.mining import MineSettings as MineSettings
     from headcam.schemas.settings import FrameSettings as FrameSettings
@@ -42,12 +49,19 @@ _HOMES = {
     "Sample": "shards.shard_set",
     "ShardSet": "shards.shard_set",
     "Source": "schemas.settings",
+    "StudioSettings": "schemas.labels",
+    "UsableRule": "schemas.labels",
     "estimate_mining": "mining.mine",
+    "export_usable": "annotation.export",
+    "label_stats": "annotation.stats",
     "make_shards": "pipelines.make_shards",
     "measure_input": "training.data",
     "mine": "mining.mine",
     "normalise": "training.augment",
     "plan_clean": "pipelines.clean",
+    "pull_labels": "annotation.session",
+    "push_clips": "annotation.session",
+    "serve_labelling": "annotation.session",
     "submit": "jobs.slurm",
     "train": "training.loop",
     "train_config": "training.methods",

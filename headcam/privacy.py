@@ -62,6 +62,20 @@ def quiet_model_libraries() -> None:
     )
 
 
+def quiet_label_studio() -> dict[str, str]:
+    return {
+        "COLLECT_ANALYTICS": "false",
+        "LATEST_VERSION_CHECK": "false",
+        "SENTRY_DSN": "",
+        "FRONTEND_SENTRY_DSN": "",
+        # It fetches tips from GitHub, with no switch for that. Nothing listens on this port.
+        **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), "http://127.0.0.1:9"),
+        "DISABLE_SIGNUP_WITHOUT_LINK": "true",  # or any user of the machine could let themselves in
+        "ALLOWED_HOSTS": "127.0.0.1,localhost",
+        "CORS_ALLOW_ALL_ORIGINS": "false",
+    }
+
+
 def keep_ranks_on_loopback() -> None:
     """The ranks of a training run would listen on the machine's public interface."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -66,7 +66,7 @@ def test_grounding_dino_gives_each_box_one_of_the_words(tmp_path):
     config = hub.GroundingDinoConfig(
         backbone_config=swin,
         text_config=hub.BertConfig(vocab_size=1104, **TINY),
-        **{"d_model": 32, "num_queries": 20, "encoder_layers": 1, "decoder_layers": 2},
+        d_model=32, num_queries=20, encoder_layers=1, decoder_layers=2,
     )
     model = hub.GroundingDinoForObjectDetection(config).eval()
     for part in (model, processor):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import jobs, mine, shards, train
+from headcam.cli import jobs, label, mine, shards, train
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -27,6 +27,7 @@ for command in (
     jobs.clean,
 ):
     app.command()(command)
+app.add_typer(label.app, name="label")
 app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)
 
 

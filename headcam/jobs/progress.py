@@ -34,8 +34,11 @@ def describe(tally: Tally, advanced: float, elapsed_s: float) -> str:
 
 
 @contextmanager
-def show_progress(tally: Tally) -> Iterator[Callable[[], None]]:
+def show_progress(tally: Tally, wanted: bool) -> Iterator[Callable[[], None]]:
     """Gives a function to call whenever the tally may have changed."""
+    if not (wanted and tally.remaining):
+        yield lambda: None
+        return
     started_at, at_start = time.monotonic(), tally.remaining
 
     def text() -> str:

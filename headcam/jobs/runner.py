@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import get_args
@@ -93,8 +93,8 @@ class Runner:
     def watch(self, tally: Tally) -> Iterator[Callable[[], None]]:
         """Show a tally and keep it on record. Call the result whenever it may have changed."""
         self.record(tally)
-        saved_at, shows = time.monotonic(), self._progress and tally.remaining
-        with show_progress(tally) if shows else nullcontext(lambda: None) as show:
+        saved_at = time.monotonic()
+        with show_progress(tally, self._progress) as show:
 
             def refresh() -> None:
                 nonlocal saved_at

@@ -1,6 +1,5 @@
 """YOLOE, through ultralytics."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from headcam.models.detector import Detection, DetectorSpec, Image
 from headcam.schemas.errors import HeadcamError
+from headcam.storage.folders import user_cache
 
 _TEXT_ENCODERS = {"mobileclip": "mobileclip_blt.ts", "mobileclip2": "mobileclip2_b.ts"}
 
@@ -27,8 +27,7 @@ class Yoloe:
             ) from error
         self._spec, weights = spec, Path(spec.name.removesuffix(".pt") + ".pt")
         if not weights.exists() and weights.name == str(weights):
-            cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            weights = Path(cache, "headcam", weights)
+            weights = user_cache() / weights
             _download(weights)
         if not weights.is_file():
             raise HeadcamError(f"There are no weights at {weights}. Check --detector.")

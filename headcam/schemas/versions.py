@@ -9,6 +9,7 @@ CHECKPOINT = 1
 REPLIES = 1
 MINING = 1
 CLIPS = 1
+LABELS = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

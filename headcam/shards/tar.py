@@ -26,10 +26,10 @@ def _member(name: bytes, data: bytes) -> tuple[bytes, ...]:
     return (*header, _AFTER_CHECKSUM, data, bytes(-len(data) % BLOCK))
 
 
-def encode_record(key: str, jpg: bytes, meta: bytes) -> bytes:
+def encode_record(key: str, jpg: bytes, meta: bytes, suffix: bytes = b".jpg") -> bytes:
     """`KEY.jpg` and `KEY.json` as two tar members. The JPEG starts one block in."""
     name = key.encode()
-    return b"".join((*_member(name + b".jpg", jpg), *_member(name + b".json", meta)))
+    return b"".join((*_member(name + suffix, jpg), *_member(name + b".json", meta)))
 
 
 class Records(NamedTuple):

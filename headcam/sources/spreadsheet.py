@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -47,8 +47,13 @@ class Row:
         return value in ("1", "true", "yes", "y")
 
 
-def read_sheet(file: Location, key: str) -> tuple[list[str], Iterator[Row]]:
-    """The columns, and the rows with a value under `key`. The header is the row that has `key`."""
+def read_sheet(
+    file: Location, key: str, needs_key_with: Sequence[str] = ()
+) -> tuple[list[str], Iterator[Row]]:
+    """The columns, and the rows with a value under `key`. The header is the row that has `key`.
+
+    A row without a key is left out, unless it has a value under one of `needs_key_with`.
+    """
     try:
         text = read_file(file, _MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -60,7 +65,7 @@ def read_sheet(file: Location, key: str) -> tuple[list[str], Iterator[Row]]:
             if key in columns and sum(map(bool, columns)) > 1:
                 if twice := [name for name in columns if name and columns.count(name) > 1]:
                     raise HeadcamError(f"{file} has two columns {twice[0]!r}. Remove one.")
-                return columns, _rows(file, lines, columns, key)
+                return columns, _rows(file, lines, columns, key, needs_key_with)
     raise NoSuchColumnError(
         f"{file} has no header with a column {key!r} beside others. "
         "Check that it is the right file, saved as CSV."
@@ -81,7 +86,11 @@ def _lines(file: Location, text: str, separator: str) -> Iterator[tuple[int, lis
 
 
 def _rows(
-    file: Location, lines: Iterator[tuple[int, list[str]]], columns: list[str], key: str
+    file: Location,
+    lines: Iterator[tuple[int, list[str]]],
+    columns: list[str],
+    key: str,
+    needs_key_with: Sequence[str],
 ) -> Iterator[Row]:
     for line, cells in lines:
         row = Row(file, line, dict(zip(columns, cells, strict=False)))
@@ -89,5 +98,7 @@ def _rows(
             raise row.error("a cell runs over several lines up to here. Close its quote.")
         if any(cells[len(columns) :]):
             raise row.error("it has more cells than the header. Put quotes around such text.")
+        if not row[key] and any(row[column] for column in needs_key_with):
+            raise row.error(f"it has no {key}. Fill that in, or delete the row.")
         if row[key] and _column_name(row[key]) != key:  # joined files repeat the header
             yield row

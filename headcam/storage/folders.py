@@ -166,6 +166,11 @@ def folder_at(location: Location) -> Folder:
     return LocalFolder(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
 
 
+def user_cache() -> Path:
+    """For what is downloaded once and serves every workspace."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headcam").absolute()
+
+
 def read_file(location: Location, limit_bytes: int) -> bytes:
     """A file that the user named, with a clear error if it is missing or absurdly large."""
     file = folder_at(location)

@@ -29,7 +29,14 @@ class Workspace:
     def existing(cls, location: Location) -> "Workspace":
         workspace = cls.at(location)
         if not any(
-            path.exists() for path in (workspace.bookkeeping, workspace.catalog, workspace.slurm)
+            path.exists()
+            for path in (
+                workspace.bookkeeping,
+                workspace.catalog,
+                workspace.slurm,
+                workspace.clips,
+                workspace.labels,
+            )
         ):
             raise HeadcamError(
                 f"{workspace.root} is not a workspace. Give -w the one that `headcam shards` used."
@@ -77,6 +84,18 @@ class Workspace:
     def clip_videos(self) -> Path:
         """Apart from the tables, which name the sources: only this folder is ever served."""
         return self.clips / "videos"
+
+    @property
+    def labels(self) -> Path:
+        return self.root / "labels"
+
+    @property
+    def label_table(self) -> Path:
+        return self.labels / "labels.parquet"
+
+    @property
+    def usable(self) -> Path:
+        return self.labels / "usable"
 
     @property
     def slurm(self) -> Path:

@@ -57,7 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "resnext50": {"architecture": "resnext50", "drop_path": 0},
     "small": _TOY
     | {"architecture": "resnet_mini", "global_size": 64, "local_size": 32, "local_crops": 2}
-    | {"strength": "stock", "steps": 400, "global_batch": 32, "warmup_steps": 50}
+    | {"strength": "stock", "steps": 800, "global_batch": 32, "warmup_steps": 50}
     | {"lr": 5e-4, "teacher_momentum": 0.98},
     "debug": _TOY
     | {"architecture": "vit_mini", "global_size": 32, "local_size": 16, "local_crops": 2}

@@ -1,0 +1,1 @@
+"""Label clips in Label Studio, and curate the usable set."""

@@ -1,0 +1,145 @@
+"""Bring the verified clips into a Label Studio project. What is there already is left alone."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from headcam.annotation.page import MODEL_VERSION, label_config, task_for
+from headcam.annotation.store import read_labels, votes_of
+from headcam.annotation.studio import Studio
+from headcam.annotation.voting import private_clips
+from headcam.jobs.progress import show_progress
+from headcam.jobs.tally import Tally
+from headcam.schemas.clips import Clip
+from headcam.schemas.errors import HeadcamError
+from headcam.storage.clips import read_clips
+from headcam.storage.locks import locked
+from headcam.storage.workspace import Workspace
+
+_TASKS_IN_AN_IMPORT = 2000
+_CLIPS_IN_AN_UPLOAD = 40
+
+
+@dataclass(frozen=True)
+class PushSummary:
+    url: str
+    """Of the project."""
+    added: int
+    tasks: int
+    not_cut: int
+    """Verified clips that have no MP4, and were left out."""
+
+
+def push_to(
+    studio: Studio, workspace: Workspace, annotators: int | None, progress: bool
+) -> PushSummary:
+    clips = [clip for clip in read_clips(workspace.candidates) if clip.verified]  # best first
+    with locked(workspace.bookkeeping / "push.lock"):
+        project = _prepare_project(studio, workspace, annotators)
+        there = _clips_on_server(studio)
+        # After the loss of a server, finished clips are not asked about again.
+        labels = read_labels(workspace)
+        votes = Counter(label.clip_id for label in votes_of(labels))
+        done = {
+            clip_id for clip_id, count in votes.items() if count >= project["maximum_annotations"]
+        }
+        done |= private_clips(labels)
+        cut = {path.stem for path in workspace.clip_videos.glob("*.mp4")}
+        new = [
+            c
+            for c in clips
+            if c.clip_id in cut and c.clip_id not in there and c.clip_id not in done
+        ]
+
+        tally = Tally("push", "clips", remaining=len(new))
+        with show_progress(tally, progress) as refresh:
+            size = _TASKS_IN_AN_IMPORT if studio.is_own else _CLIPS_IN_AN_UPLOAD
+            locate = _local_urls if studio.is_own else _Uploads(studio, workspace, project["id"])
+            for start in range(0, len(new), size):
+                part = new[start : start + size]
+                tasks = list(map(task_for, part, locate(part)))
+                studio.call("POST", f"projects/{project['id']}/import", json=tasks)
+                tally.settle(len(part), failed=False)
+                refresh()
+        # The import of a killed run can land after this run has looked.
+        if new and studio.call("GET", f"projects/{project['id']}/")["task_number"] > len(
+            there
+        ) + len(new):
+            _clips_on_server(studio)
+    url = f"{studio.url}/projects/{project['id']}/data?labeling=1"
+    return PushSummary(
+        url, len(new), len(there) + len(new), sum(c.clip_id not in cut for c in clips)
+    )
+
+
+def _prepare_project(
+    studio: Studio, workspace: Workspace, annotators: int | None
+) -> dict[str, Any]:
+    projects = studio.client.projects
+    if not studio.project:
+        settings = {"title": studio.title, "label_config": label_config(), "show_skip_button": True}
+        settings |= {"sampling": "Uncertainty sampling", "model_version": MODEL_VERSION}
+        projects.create(**settings, request_options={"max_retries": 0})
+        del studio.project
+    project = studio.project
+    assert project
+    if 'name="occlusion_type"' not in project["label_config"]:
+        raise HeadcamError(
+            f"The project {studio.title!r} at {studio.url} asks other questions. "
+            "Give another --project."
+        )
+    if annotators and annotators != project["maximum_annotations"]:
+        projects.update(project["id"], maximum_annotations=annotators)
+        project["maximum_annotations"] = annotators
+    if studio.is_own:  # files are served only below a storage, and the workspace may have moved
+        storages, path = studio.client.import_storage.local, str(workspace.clip_videos)
+        if path not in [storage.path for storage in storages.list(project=project["id"])]:
+            storages.create(project=project["id"], path=path, title="clips")
+    return project
+
+
+def _clips_on_server(studio: Studio) -> set[str]:
+    """Removes the doubles that nobody has touched."""
+    tasks = [task for task in studio.tasks(annotations=False) if "clip_id" in task["data"]]
+    seen: set[str] = set()
+    for task in sorted(tasks, key=lambda task: not _is_touched(task)):
+        if task["data"]["clip_id"] in seen and not _is_touched(task):
+            studio.call("DELETE", f"tasks/{task['id']}/")
+        seen.add(task["data"]["clip_id"])
+    return seen
+
+
+def _is_touched(task: dict[str, Any]) -> bool:
+    return bool(task["total_annotations"] or task["cancelled_annotations"])
+
+
+def _local_urls(clips: list[Clip]) -> list[str]:
+    return [f"/data/local-files/?d=videos/{clip.clip_id}.mp4" for clip in clips]
+
+
+class _Uploads:
+    """A lab's server cannot see the workspace, so it gets a copy of each clip, once."""
+
+    def __init__(self, studio: Studio, workspace: Workspace, project: int) -> None:
+        self._studio, self._folder, self._project = studio, workspace.clip_videos, project
+        self._urls: dict[str, str] = {}
+        self._note_uploads({"all": True})
+
+    def _note_uploads(self, which: dict[str, Any]) -> None:
+        for upload in self._studio.call(
+            "GET", f"projects/{self._project}/file-uploads", params=which
+        ):
+            if match := re.search(r"(upload/\d+/[^/]*?(c[0-9a-f]{15})\.mp4)", upload["file"]):
+                self._urls[match[2]] = f"/data/{match[1]}"
+
+    def __call__(self, clips: list[Clip]) -> list[str]:
+        names = [f"{clip.clip_id}.mp4" for clip in clips if clip.clip_id not in self._urls]
+        if names:
+            files = {
+                name: (name, (self._folder / name).read_bytes(), "video/mp4") for name in names
+            }
+            path, options = f"projects/{self._project}/import", {"commit_to_project": "false"}
+            reply = self._studio.call("POST", path, params=options, files=files)
+            self._note_uploads({"ids": str(reply["file_upload_ids"])})
+        return [self._urls[clip.clip_id] for clip in clips]

@@ -1,0 +1,117 @@
+"""Labels from Label Studio's tasks, from its JSON and CSV exports, and from spreadsheets."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.labels import ANSWERS, FLAGS, QUESTIONS, Label, spelled
+from headcam.schemas.settings import Location
+from headcam.sources.spreadsheet import Row, read_sheet
+from headcam.storage.folders import read_file
+
+_MAX_JSON_BYTES = 2 << 30
+_BLANK = ("", "na", "n/a", "nan", "-")
+
+Complain = Callable[[str], HeadcamError]
+
+
+def labels_in_task(task: Any, authors: Mapping[Any, str], where: str) -> Iterator[Label]:
+    """Drafts and predictions are not annotations, and are never read."""
+    data = task["data"]
+    for annotation in task.get("annotations") or ():
+        # "Create annotations from predictions" makes these, without anyone seeing the clip.
+        if annotation.get("parent_prediction") and not annotation.get("lead_time"):
+            continue
+        place = f"{where}, task {task.get('id')}"
+        chosen = {
+            part["from_name"]: part["value"]["choices"]
+            for part in annotation["result"] or ()
+            if part.get("type") == "choices"
+        }
+        author = annotation.get("completed_by")
+        author = author.get("email") or author["id"] if isinstance(author, dict) else author
+        yield Label(
+            str(data["clip_id"]),
+            authors.get(author, str(author or "")),
+            "skipped" if annotation.get("was_cancelled") else "submitted",
+            **_answers(chosen, lambda message, place=place: HeadcamError(f"{place}: {message}")),  # type: ignore[misc]
+            created_at=str(annotation.get("created_at") or ""),
+            updated_at=str(annotation.get("updated_at") or ""),
+            annotation_id=str(annotation.get("id") or ""),
+            suggestion=data.get("suggestion"),
+        )
+
+
+def _answers(chosen: Mapping[str, list[str]], complain: Complain) -> dict[str, Any]:
+    def checked(name: str, text: str, allowed: tuple[str, ...]) -> str:
+        if answer := spelled(text, allowed):
+            return answer
+        raise complain(f"{name} is {text!r}. Write one of: {', '.join(allowed)}.")
+
+    fields: dict[str, Any] = {}
+    for question, allowed in ANSWERS.items():
+        if texts := chosen.get(question):
+            fields[question] = checked(question, ", ".join(texts), allowed)
+    flags = {checked("a flag", text, tuple(FLAGS.values())) for text in chosen.get("flags", ())}
+    return fields | {name: text in flags for name, text in FLAGS.items()}
+
+
+def read_label_file(file: Location) -> list[Label]:
+    if not str(file).lower().endswith(".json"):
+        columns, rows = read_sheet(file, "clip_id", needs_key_with=tuple(QUESTIONS))
+        if missing := [question for question in QUESTIONS if question not in columns]:
+            raise HeadcamError(f"{file} has no column {missing[0]}. Add it, or check the file.")
+        return _numbered(rows)
+    try:
+        items = json.loads(read_file(file, _MAX_JSON_BYTES))
+        if all("data" in item for item in items):
+            tasks = (item for item in items if "clip_id" in item["data"])
+            return [label for task in tasks for label in labels_in_task(task, {}, str(file))]
+        texts = ({k: _text(v) for k, v in item.items()} for item in items)  # JSON-MIN
+        return _numbered(
+            Row(file, n, cells) for n, cells in enumerate(texts, 1) if cells["clip_id"]
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise HeadcamError(
+            f"{file} is not a JSON export of headcam's Label Studio project ({error!r:.80}). "
+            "Export it again, as JSON or CSV."
+        ) from error
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _numbered(rows: Iterator[Row]) -> list[Label]:
+    """Several rows for a clip that name no author are taken for several people's."""
+    labels, unnamed = [], Counter[str]()
+    for label in filter(None, map(_label_in_row, rows)):
+        if not label.author:
+            unnamed[label.clip_id] += 1
+            label = replace(label, author=f"unnamed {unnamed[label.clip_id]}")
+        labels.append(label)
+    return labels
+
+
+def _label_in_row(row: Row) -> Label | None:
+    chosen = {name: [row[name]] for name in ANSWERS if row[name].lower() not in _BLANK}
+    # Label Studio writes several choices as {"choices": ["…", "…"]}.
+    flags = re.split(r'[,;|"]', re.sub(r'^\{\s*"choices":\s*\[|\]\s*\}$', "", row["flags"]))
+    chosen["flags"] = [flag for flag in flags if flag.strip().lower() not in _BLANK]
+    chosen["flags"] += [text for name, text in FLAGS.items() if row.flag(name)]
+    if not any(chosen.values()):
+        return None
+    return Label(
+        row["clip_id"].lower(),
+        row["annotator"] or row["author"],
+        "skipped" if row.flag("was_cancelled") else "submitted",
+        **_answers(chosen, row.error),
+        created_at=row["created_at"],
+        updated_at=row["updated_at"],
+        annotation_id=row["annotation_id"].removesuffix(".0"),
+        suggestion=row.cells.get("suggestion"),
+    )

@@ -1,0 +1,121 @@
+"""The poster's tables, the funnel, agreement, and the pull of the suggestions."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from headcam.annotation.agreement import krippendorff_alpha
+from headcam.annotation.page import SEPARATOR, suggestions
+from headcam.annotation.reading import read_label_file
+from headcam.annotation.store import read_labels
+from headcam.annotation.voting import Ruling, private_clips, rulings
+from headcam.schemas.clips import Clip
+from headcam.schemas.labels import ANSWERS, QUESTIONS, UsableRule
+from headcam.schemas.settings import Location, require_range
+from headcam.storage.clips import read_clips
+from headcam.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Tie:
+    clip_id: str
+    question: str
+    answers: list[str]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """How many of the `of` answers were the miner's."""
+
+    same: int
+    of: int
+
+
+@dataclass(frozen=True)
+class LabelStats:
+    total: int
+    """Labelled clips."""
+    usable: int
+    camera_stability: dict[str, int]
+    occlusion_type: dict[str, int]
+    scene_visibility: dict[str, int]
+    """Clips by their majority's answer. Ties are not counted."""
+    ties: list[Tie]
+    wrong_object: int
+    private: int
+    funnel: dict[str, int]
+    alpha: dict[str, float | None]
+    alpha_ordinal: dict[str, float | None]
+    kept_when_suggested: dict[str, Kept]
+    same_when_blind: dict[str, Kept]
+    unlabelled: int | None
+    """Verified clips that are left; None for a file."""
+    more_to_label: int | None
+    """To reach the target at the present yield; None without a target or a yield."""
+
+
+def label_stats(
+    workspace: Location = "workspace",
+    *,
+    file: Location | None = None,
+    rule: UsableRule = UsableRule(),  # noqa: B008 - frozen
+    target: int | None = None,
+) -> LabelStats:
+    """Of the workspace's labels, or of those in an export or a spreadsheet."""
+    require_range("--target", target or 0, 0, 10**9)
+    space = Workspace.existing(workspace) if file is None else None
+    labels = read_labels(space) if space else read_label_file(file or "")
+    known = {clip.clip_id: clip for clip in read_clips(space.known_clips)} if space else {}
+    ruled = rulings(labels)
+    usable = sum(ruling.is_usable(rule) for ruling in ruled)
+
+    funnel, unlabelled = {"labelled": len(ruled), "usable": usable}, None
+    if space:
+        candidates, labelled = read_clips(space.candidates), {ruling.clip_id for ruling in ruled}
+        # Labels outlast their candidates, and the funnel must still narrow.
+        verified = {clip.clip_id for clip in candidates if clip.verified} | labelled
+        proposed = {clip.clip_id for clip in candidates} | labelled
+        funnel = {"proposed": len(proposed), "verified": len(verified)} | funnel
+        unlabelled = len(verified - labelled - private_clips(labels))
+    more = None
+    if target is not None and (usable or not target):
+        more = math.ceil(max(target - usable, 0) * len(ruled) / max(usable, 1))
+
+    def table(question: str) -> dict[str, int]:
+        counts = Counter(ruling.answer(question) for ruling in ruled)
+        return {answer: counts[answer] for answer in QUESTIONS[question]}
+
+    def alpha(question: str, ordinal: bool) -> float | None:
+        units = ([a for vote in r.votes if (a := getattr(vote, question))] for r in ruled)
+        return krippendorff_alpha(units, ANSWERS[question], ordinal)
+
+    return LabelStats(
+        len(ruled),
+        usable,
+        **{question: table(question) for question in QUESTIONS},
+        ties=[Tie(r.clip_id, q, a) for r in ruled for q, a in r.leaders.items() if len(a) > 1],
+        wrong_object=sum(ruling.wrong_object for ruling in ruled),
+        private=len(private_clips(labels)),
+        funnel=funnel,
+        alpha={question: alpha(question, False) for question in ANSWERS},
+        alpha_ordinal={question: alpha(question, True) for question in QUESTIONS},
+        kept_when_suggested=_kept(ruled, known, blind=False),
+        same_when_blind=_kept(ruled, known, blind=True),
+        unlabelled=unlabelled,
+        more_to_label=more,
+    )
+
+
+def _kept(ruled: list[Ruling], known: dict[str, Clip], blind: bool) -> dict[str, Kept]:
+    same, answered = Counter[str](), Counter[str]()
+    for vote in (vote for ruling in ruled for vote in ruling.votes):
+        if blind and vote.suggestion == "" and vote.clip_id in known:
+            suggested = suggestions(known[vote.clip_id])
+        elif not blind and vote.suggestion:
+            suggested = dict(zip(ANSWERS, vote.suggestion.split(SEPARATOR), strict=False))
+        else:
+            continue
+        for question, suggestion in suggested.items():
+            answered[question] += getattr(vote, question) is not None
+            same[question] += getattr(vote, question) == suggestion
+    return {q: Kept(same[q], answered[q]) for q in ANSWERS if answered[q]}

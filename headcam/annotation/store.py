@@ -1,0 +1,106 @@
+"""`labels/labels.parquet`: every annotation that was ever pulled or read. No row is removed."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import fields, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.labels import QUESTIONS, Label
+from headcam.storage.atomic import atomic_file
+from headcam.storage.locks import locked
+from headcam.storage.tables import arrow_type, load_table, table_bytes, versioned_schema
+from headcam.storage.workspace import Workspace
+
+SCHEMA = versioned_schema(versions.LABELS, **{f.name: arrow_type(f.type) for f in fields(Label)})
+
+
+class Changes(NamedTuple):
+    added: int
+    changed: int
+    labels: list[Label]
+    """All that the workspace now has."""
+
+
+def read_labels(workspace: Workspace) -> list[Label]:
+    path = workspace.label_table
+    table = load_table(path, SCHEMA)
+    if table is None and path.exists():
+        raise HeadcamError(
+            f"{path} is damaged. Restore it from a copy, or move it away and pull again."
+        )
+    return [] if table is None else [Label(**row) for row in table.to_pylist()]
+
+
+def votes_of(labels: Iterable[Label]) -> list[Label]:
+    """Each person's latest word on each clip."""
+    answered = (
+        x for x in labels if x.status == "submitted" and any(getattr(x, q) for q in QUESTIONS)
+    )
+    latest = {(label.clip_id, label.author): label for label in sorted(answered, key=_edited_at)}
+    return list(latest.values())
+
+
+def merge_labels(
+    workspace: Workspace, news: Iterable[Label], whole_tasks: Collection[str] = ()
+) -> Changes:
+    """`whole_tasks` are those of which `news` has every annotation, so that others were deleted."""
+    with locked(workspace.bookkeeping / "labels.lock"):
+        before = read_labels(workspace)
+        labels, confirmed = list(before), set()
+        places: dict[tuple[str, str], list[int]] = {}
+        for place, label in enumerate(labels):
+            places.setdefault(_key(label), []).append(place)
+        for new in news:
+            candidates = places.setdefault(_key(new), [])
+            place = next((p for p in candidates if _is_same(labels[p], new)), len(labels))
+            if place == len(labels):
+                candidates.append(place)
+                labels.append(new)
+            labels[place] = _newer(labels[place], new)
+            confirmed.add(place)
+        for place, label in enumerate(labels):
+            if label.task in whole_tasks and place not in confirmed:
+                labels[place] = replace(label, status="deleted")
+        if labels != before:
+            with atomic_file(workspace.label_table, durable=True) as file:
+                file.write(table_bytes(pa.Table.from_pylist(list(map(vars, labels)), SCHEMA)))
+    changed = sum(old != new for old, new in zip(before, labels, strict=False))
+    return Changes(len(labels) - len(before), changed, labels)
+
+
+def _key(label: Label) -> tuple[str, str]:
+    return label.clip_id, label.annotation_id or f"by {label.author}"
+
+
+def _is_same(old: Label, new: Label) -> bool:
+    """Every server counts its annotations from 1. A spreadsheet may have spoilt the times."""
+    times = [_moment(label.created_at) for label in (old, new)]
+    return not new.annotation_id or None in times or times[0] == times[1]
+
+
+def _newer(old: Label, new: Label) -> Label:
+    """An old export must not undo an edit, nor a pull a correction that was made in a file."""
+    old_time, new_time = _moment(old.updated_at), _moment(new.updated_at)
+    if new.task:
+        is_news = not (old_time and new_time) or new_time > old_time or old.status == "deleted"
+        return new if is_news else replace(old, task=new.task, author=new.author)
+    if old.status == "deleted" or (old_time and new_time and new_time < old_time):
+        return old
+    known = ("author", "task", "created_at", "updated_at", "suggestion") if old.task else ()
+    return replace(new, **{name: getattr(old, name) for name in known})
+
+
+def _moment(text: str) -> datetime | None:
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return moment if moment.tzinfo else None
+    return None
+
+
+def _edited_at(label: Label) -> datetime:
+    return _moment(label.updated_at) or datetime.max.replace(tzinfo=UTC)

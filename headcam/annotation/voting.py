@@ -1,0 +1,55 @@
+"""From several people's labels to one ruling on each clip."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headcam.annotation.store import votes_of
+from headcam.schemas.labels import ANSWERS, QUESTIONS, Label, UsableRule
+
+
+@dataclass(frozen=True)
+class Ruling:
+    clip_id: str
+    votes: list[Label]
+    leaders: dict[str, list[str]]
+    """For each question, the answers with the most votes. Several are a tie."""
+    wrong_object: bool
+    private: bool
+
+    def answer(self, question: str) -> str | None:
+        return self.leaders[question][0] if len(self.leaders[question]) == 1 else None
+
+    def is_usable(self, rule: UsableRule) -> bool:
+        """A tie is no obstacle if each of its answers would do."""
+        return not (self.wrong_object or self.private) and all(
+            self.leaders[q] and set(self.leaders[q]) <= set(rule.allowed(q)) for q in QUESTIONS
+        )
+
+
+def private_clips(labels: Sequence[Label]) -> set[str]:
+    """One flag is enough, also on a label that was skipped, replaced or deleted."""
+    return {label.clip_id for label in labels if label.private}
+
+
+def rulings(labels: Sequence[Label]) -> list[Ruling]:
+    by_clip, private = defaultdict(list), private_clips(labels)
+    for vote in votes_of(labels):
+        by_clip[vote.clip_id].append(vote)
+    wrong = {label.clip_id for label in labels if label.wrong_object and label.status != "deleted"}
+    return [
+        Ruling(
+            clip_id,
+            votes,
+            {q: _leaders(votes, q) for q in ANSWERS},
+            clip_id in wrong,
+            clip_id in private,
+        )
+        for clip_id, votes in sorted(by_clip.items())
+    ]
+
+
+def _leaders(votes: list[Label], question: str) -> list[str]:
+    counts = Counter(filter(None, (getattr(vote, question) for vote in votes)))
+    most = max(counts.values(), default=0)
+    return [answer for answer in ANSWERS[question] if most and counts[answer] == most]
