@@ -60,7 +60,7 @@ def knn_accuracy(model, known, asked) -> float:
 
 
 def curve(footage: Path, folder: Path, stops: list[int], **settings) -> list[list[float]]:
-    """For each stop: the step, the accuracy on plain and recoloured patches, the loss and the collapse."""
+    """For each stop: the step, both accuracies, the loss and the collapse."""
     shutil.rmtree(folder, ignore_errors=True)
     training, held_out = shard_split(footage, folder)
     tasks = [[patches(held_out, half, recolour) for half in (0, 1)] for recolour in (False, True)]

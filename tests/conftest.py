@@ -2,13 +2,14 @@ import os
 import shutil
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 from headcam.video import spans
-from tests.helpers import Job, shard
+from tests.helpers import Job, cli_json, shard
 from tests.llm_server import ScriptedServer
 from tests.toy_world import mine_toys, write_story
 from tests.videos import numbered_picture, steady, write_video
@@ -117,3 +118,12 @@ def mined(_sharded_stories, tmp_path_factory):
     workspace = shutil.copytree(_sharded_stories, tmp_path_factory.mktemp("mined") / "workspace")
     mine_toys(workspace)
     return workspace
+
+
+@pytest.fixture(scope="session")
+def bottles(real_data, tmp_path_factory):
+    """The bottle clip, mined on Ray with DETR's real weights. Copy the workspace to change it."""
+    workspace = tmp_path_factory.mktemp("bottles")
+    shard(real_data / "footage" / "intel_bottle-detection.mp4", workspace)
+    options = ("--proposer", "tracks", "--detector", "facebook/detr-resnet-50", "--engine", "ray")
+    return SimpleNamespace(workspace=workspace, summary=cli_json("mine", "-w", workspace, *options))

@@ -1,8 +1,10 @@
 """The real libraries. Only DETR's weights can be had here; the others get random ones."""
 
 import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,10 +12,10 @@ import pytest
 import torch
 import transformers as hub
 
-from headcam import HeadcamError
+from headcam import HeadcamError, LlmSettings
 from headcam.models.detector import DetectorSpec
-from tests.helpers import HEADCAM, cli, cli_json, require_programs, shard
-from tests.toy_world import picture
+from tests.helpers import HEADCAM, cli, require_programs, shard, wait_for
+from tests.toy_world import mine_toys, picture
 
 WORDS = ["ball", "teddy bear", "cup"]
 IMAGES = [picture([(0, 0)]), picture([(60, 20)], seed=1)]
@@ -66,7 +68,10 @@ def test_grounding_dino_gives_each_box_one_of_the_words(tmp_path):
     config = hub.GroundingDinoConfig(
         backbone_config=swin,
         text_config=hub.BertConfig(vocab_size=1104, **TINY),
-        d_model=32, num_queries=20, encoder_layers=1, decoder_layers=2,
+        d_model=32,
+        num_queries=20,
+        encoder_layers=1,
+        decoder_layers=2,
     )
     model = hub.GroundingDinoForObjectDetection(config).eval()
     for part in (model, processor):
@@ -143,10 +148,9 @@ def test_yoloe_weights_that_are_missing_or_run_code_are_refused(stories, tmp_pat
 
 
 @pytest.mark.e2e
-def test_detr_finds_the_three_bottle_events_and_nothing_else(real_data, workspace):
-    shard(real_data / "footage" / "intel_bottle-detection.mp4", workspace)
-    options = ("--proposer", "tracks", "--detector", "facebook/detr-resnet-50", "--engine", "ray")
-    assert cli_json("mine", "-w", workspace, *options)["detector_calls"] <= 200 / 3
+def test_detr_finds_the_three_bottle_events_and_nothing_else(bottles):
+    assert bottles.summary["detector_calls"] <= 200 / 3
+    workspace = bottles.workspace
     rows = pq.read_table(workspace / "clips" / "candidates.parquet").sort_by("event_s").to_pydict()
     assert rows["event_s"] == pytest.approx([7.2, 17.9, 32.2], abs=0.5)
     assert rows["instances"] == [1, 2, 1] and len(list(workspace.glob("clips/videos/*.mp4"))) == 3
@@ -158,3 +162,26 @@ def test_detr_finds_the_three_bottle_events_and_nothing_else(real_data, workspac
         "verified": True,
     }.items():
         assert rows[column] == [value] * 3
+
+
+@pytest.mark.e2e
+def test_a_real_llm_on_a_real_server(real_data, tmp_path, workspace):
+    """The model is far too small to find events. Its replies must arrive, parse and be kept."""
+    folder = Path(sys.prefix, "llm")
+    require_programs(str(folder / "bin" / "llama-server"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
+    shard(real_data / "footage" / "hawor_video_0.mp4", workspace)
+    model = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "-c", "4096"]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui", "-np", "1"]
+    with (tmp_path / "log").open("w") as log:
+        server = subprocess.Popen([folder / "bin" / "llama-server", *model, *options], stderr=log)
+    try:
+        wait_for(lambda: "listening" in (tmp_path / "log").read_text(), every_s=0.2)
+        summary = mine_toys(workspace, LlmSettings(url))
+        assert (
+            summary.problems == [] and summary.llm.requests >= 2 and summary.llm.tokens_in > 5 * 64
+        )
+        assert mine_toys(workspace, LlmSettings(url)).llm.requests == 0
+    finally:
+        server.kill()

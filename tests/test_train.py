@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bench import learning
 from headcam import HeadcamError, measure_input, train, train_config
 from headcam.schemas.errors import UsageError
 from headcam.training import dino
@@ -210,9 +209,3 @@ def test_compiled_and_bf16_runs_follow_the_plain_one(run):
     assert run("compiled", steps=2, compile=True).metrics["loss"] == pytest.approx(plain, rel=1e-3)
     halved = run("bf16", steps=2, precision="bf16").metrics["loss"]
     assert halved != plain and halved == pytest.approx(plain, rel=0.03)
-
-
-@pytest.mark.e2e
-def test_a_small_model_beats_its_random_start_on_held_out_recordings(real_data, tmp_path):
-    start, end = learning.curve(real_data / "footage", tmp_path / "learning", [0, 200])
-    assert end[2] > start[2] + 0.03

@@ -28,20 +28,28 @@ _HELP = {
 }
 # As they lie on the keyboard.
 _COMPASS = {
-    "top-left": "r", "top": "t", "top-right": "y",
-    "left": "g", NO_DIRECTION: "h", "right": "j",
-    "bottom-left": "v", "bottom": "b", "bottom-right": "n",
+    "top-left": ("r", "up and left"),
+    "top": ("t", "goes up"),
+    "top-right": ("y", "up and right"),
+    "left": ("g", "goes left"),
+    NO_DIRECTION: ("h", "lies still"),
+    "right": ("j", "goes right"),
+    "bottom-left": ("v", "down, left"),
+    "bottom": ("b", "goes down"),
+    "bottom-right": ("n", "down, right"),
 }
 _STYLE = """
 .lsf-sidepanels__wrapper, .lsf-tabs-panel, .lsf-labels { display: none !important; }
-.lsf-sidepanels__content { width: 100% !important; padding: 0 !important; }
-.page { display: grid; grid-template-columns: minmax(0, 1fr) 640px; gap: 16px; }
+.lsf-sidepanels { padding: 0 !important; }
+.lsf-sidepanels__content { max-width: none !important; margin: 0 !important; }
+.page { display: grid; grid-template-columns: minmax(0, 1fr) 590px; gap: 16px; }
 .answers { display: grid; grid-template-columns: 1fr 1fr; gap: 0 12px; align-content: start; }
 .page h4, .page h5 { margin: 6px 0 2px !important; }
 .page .lsf-choices { margin: 0 !important; }
 .page label, .page .lsf-choice { font-size: 13px; white-space: nowrap; }
 .page small { opacity: 0.7; font-size: 12px; }
-.compass .lsf-choices { display: grid; grid-template-columns: repeat(3, auto); }
+.compass { grid-column: span 2; }
+.compass .lsf-choices { display: grid; grid-template-columns: repeat(3, 1fr); }
 """
 
 
@@ -53,7 +61,7 @@ def _question(name: str, title: str, choices: list[str], rules: str, style: str 
 
 
 def _choice(answer: str) -> str:
-    key, meaning = _HELP[answer]
+    key, meaning = (_HELP | _COMPASS)[answer]
     html = quoteattr(f"<b>{answer}</b> <small>{meaning}</small>")
     return f'<Choice value="{answer}" hotkey="{key}" html={html}/>'
 
@@ -70,17 +78,17 @@ def label_config() -> str:
         for name, answers in QUESTIONS.items()
     ]
     flags = list(map(_choice, FLAGS.values()))
-    compass = [f'<Choice value="{name}" hotkey="{key}"/>' for name, key in _COMPASS.items()]
-    title = "Direction: the way it goes; none if it lies still"
     questions += [
         _question("flags", "Flags", flags, 'choice="multiple"'),
-        _question("direction", title, compass, one, "compass"),
+        _question(
+            "direction", "Direction in the picture", list(map(_choice, _COMPASS)), one, "compass"
+        ),
     ]
     return f"""<View className="page"><Style>{_STYLE}</Style>
 <View><Header value="$heading" size="4"/>
-<Video name="video" value="$video" frameRate="$fps" height="400" timelineHeight="40" muted="true"/>
+<Video name="video" value="$video" frameRate="$fps" height="360" timelineHeight="40" muted="true"/>
 <VideoRectangle name="box" toName="video"/>
-<Labels name="target" toName="video"><Label value="target" background="#ffd400" hotkey="0"/></Labels>
+<Labels name="target" toName="video"><Label value="target" background="#fc0" hotkey="0"/></Labels>
 </View><View className="answers">{"".join(questions)}</View></View>"""
 
 
@@ -123,6 +131,7 @@ def _box(clip: Clip) -> dict[str, Any]:
     keyframes = {
         _frame(clip, time_s): {
             "frame": _frame(clip, time_s),
+            "time": round(_frame(clip, time_s) / clip.fps, 2),
             "x": round(100 * left, 1),
             "y": round(100 * top, 1),
             "width": round(100 * (right - left), 1),
@@ -132,6 +141,8 @@ def _box(clip: Clip) -> dict[str, Any]:
         }
         for time_s, left, top, right, bottom in clip.track
     }
-    value = {"sequence": list(keyframes.values()), "labels": ["target"]}
+    value: dict[str, Any] = {"sequence": list(keyframes.values()), "labels": ["target"]}
+    frames = _frame(clip, clip.end_s)
+    value |= {"framesCount": frames, "duration": frames / clip.fps}
     names = {"id": "target", "from_name": "box", "to_name": "video", "type": "videorectangle"}
     return names | {"readonly": True, "value": value}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from headcam.annotation.page import SEPARATOR
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.labels import ANSWERS, FLAGS, QUESTIONS, Label, spelled
 from headcam.schemas.settings import Location
@@ -21,7 +22,7 @@ Complain = Callable[[str], HeadcamError]
 
 def labels_in_task(task: Any, authors: Mapping[Any, str], where: str) -> Iterator[Label]:
     """Drafts and predictions are not annotations, and are never read."""
-    data = task["data"]
+    data, clip_id = task["data"], str(task["data"]["clip_id"])
     for annotation in task.get("annotations") or ():
         # "Create annotations from predictions" makes these, without anyone seeing the clip.
         if annotation.get("parent_prediction") and not annotation.get("lead_time"):
@@ -35,7 +36,7 @@ def labels_in_task(task: Any, authors: Mapping[Any, str], where: str) -> Iterato
         author = annotation.get("completed_by")
         author = author.get("email") or author["id"] if isinstance(author, dict) else author
         yield Label(
-            str(data["clip_id"]),
+            clip_id,
             authors.get(author, str(author or "")),
             "skipped" if annotation.get("was_cancelled") else "submitted",
             **_answers(chosen, lambda message, place=place: HeadcamError(f"{place}: {message}")),  # type: ignore[misc]
@@ -69,7 +70,7 @@ def read_label_file(file: Location) -> list[Label]:
     try:
         items = json.loads(read_file(file, _MAX_JSON_BYTES))
         if all("data" in item for item in items):
-            tasks = (item for item in items if "clip_id" in item["data"])
+            tasks = [item for item in items if "clip_id" in item["data"]] or items
             return [label for task in tasks for label in labels_in_task(task, {}, str(file))]
         texts = ({k: _text(v) for k, v in item.items()} for item in items)  # JSON-MIN
         return _numbered(
@@ -103,7 +104,10 @@ def _label_in_row(row: Row) -> Label | None:
     flags = re.split(r'[,;|"]', re.sub(r'^\{\s*"choices":\s*\[|\]\s*\}$', "", row["flags"]))
     chosen["flags"] = [flag for flag in flags if flag.strip().lower() not in _BLANK]
     chosen["flags"] += [text for name, text in FLAGS.items() if row.flag(name)]
-    if not any(chosen.values()):
+    # These exports do not say if an annotation is a copied prediction. It took no time then.
+    answers = SEPARATOR.join(row[name] for name in ANSWERS)
+    is_copy = row["annotation_id"] and not row["lead_time"] and row["suggestion"] == answers
+    if not any(chosen.values()) or (is_copy and not chosen["flags"]):
         return None
     return Label(
         row["clip_id"].lower(),

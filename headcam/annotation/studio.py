@@ -15,6 +15,9 @@ from headcam.storage.workspace import Workspace
 
 PAGE = 2000
 _TIMEOUT_S = 300
+_OF_ANNOTATIONS = (  # one list of names filters the tasks and all that is nested in them
+    ",annotations,result,completed_by,was_cancelled,created_at,updated_at,lead_time,parent_prediction"
+)
 
 
 class Studio:
@@ -98,7 +101,7 @@ class Studio:
                     "query": json.dumps(query),
                     "resolve_uri": False,
                     "fields": "all" if annotations else "task_only",
-                    "include": fields + ",annotations" * annotations,
+                    "include": fields + _OF_ANNOTATIONS * annotations,
                 },
             )
             yield from page["tasks"]

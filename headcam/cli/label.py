@@ -142,7 +142,8 @@ def _describe_pull(pulled: "PullSummary", workspace: str) -> Iterator[str]:
         f"{short(pulled.path)} has {pulled.submitted:,} submitted and {pulled.skipped:,} skipped."
     )
     if pulled.ties:
-        yield f"{pulled.ties:,} tie(s) need a second look: {short(Path(workspace, 'labels', 'ties.csv'))}"
+        table = short(Path(workspace, "labels", "ties.csv"))
+        yield f"{pulled.ties:,} tie(s) need a second look: {table}"
     yield f"Next: headcam label stats -w {short(workspace)}"
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -26,6 +27,7 @@ UNSURE_SHARE = 0.4
 """Detections are kept down to this share of the score that counts as sure."""
 _SAVE_EVERY_S = 20
 _GPU_BATCH = 16
+_NOTHING: list[Any] = [(None, None, None)]
 
 
 class Detections:
@@ -73,7 +75,7 @@ class Detections:
             rows = [
                 (self._video, frame, self._reel.times[frame], *detection)
                 for frame, found in sorted(self._found.items())
-                for detection in found or [(None, None, None)]
+                for detection in found or _NOTHING
             ]
             columns = map(list, zip(*rows, strict=True))
             save_table(self._path, dict(zip(SCHEMA.names, columns, strict=True)), SCHEMA)

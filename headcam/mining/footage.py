@@ -93,7 +93,8 @@ def damage_as(kind: type[Exception]) -> Iterator[None]:
 
 def stored_footage(workspace: Workspace, child: str | None) -> list[Footage]:
     """Each video once, in the best of the forms in which it is stored."""
-    store, found = FrameStore(workspace), {}
+    store = FrameStore(workspace)
+    found: dict[str, Footage] = {}
     children = child and Source("", "saycam", child).child
     stored = store.pieces()
     choices = sorted((s for s in store.settings_used() if s.fps >= _LEAST_FPS), key=_preference)

@@ -85,7 +85,8 @@ def mine(
         videos = stored_footage(space, settings.child)
         earlier, known = read_clips(space.candidates), read_clips(space.known_clips)
         try_detector = cache(partial(_try_detector, spec, chosen or (), needs, runner))
-        errands, gaps = [Errand(footage, None) for footage in videos], []
+        errands = [Errand(footage, None) for footage in videos]
+        gaps: list[Gap] = []
         if asker:
             asker.llm.store.load()
             readable = _survey(space, videos, runner, gaps)

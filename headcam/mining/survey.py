@@ -147,9 +147,9 @@ def _shift(before: Values, now: Values, spectrum_before: Any, spectrum: Values) 
     def misfit(shift: Values) -> float:
         difference = np.subtract(*_overlap(before, now, shift))
         fitting = (_NOISE - np.abs(difference)).clip(0)
-        return -float(fitting.sum()) / (fitting.size * now.size**0.25) ** 0.8
+        return -float(fitting.sum() / fitting.size**0.8)  # a small overlap proves less
 
-    return min(found, key=misfit)
+    return np.asarray(min(found, key=misfit))
 
 
 def _envelope(picture: Values) -> Values:

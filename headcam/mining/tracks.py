@@ -47,11 +47,11 @@ class Hit(NamedTuple):
 
     @property
     def centre(self) -> Values:
-        return (self.box[0] + self.box[1]) / 2
+        return np.asarray((self.box[0] + self.box[1]) / 2)
 
     @property
     def size(self) -> Values:
-        return self.box[1] - self.box[0]
+        return np.asarray(self.box[1] - self.box[0])
 
     @property
     def cut_off(self) -> Values:

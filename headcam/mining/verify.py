@@ -64,7 +64,7 @@ class Verify:
                     lookers[words] = Detections(*arguments)
                 return lookers[words]
 
-            clips = []
+            clips: list[Clip] = []
             if errand.proposals is None:
                 clips += search(looker(self.words), scene, self.words)
             for proposal in errand.proposals or ():
@@ -117,7 +117,9 @@ def as_clip(ending: Ending, scene: Scene) -> Clip:
         "",
         "",
         ending.name,
-        *reel.times[[start, end, event]].tolist(),
+        float(reel.times[start]),
+        float(reel.times[end]),
+        float(reel.times[event]),
         verdict.kind,
         verdict.direction,
         verified=verdict.reason is None,

@@ -52,7 +52,7 @@ class HubDetector:
         for results in self._run(list(images), list(words), least_score):
             for detections, (names, scores, boxes) in zip(found, results, strict=True):
                 shares = (boxes.cpu() / torch.tensor([width, height] * 2)).clamp(0, 1).tolist()
-                detections += map(Detection, names, scores.tolist(), map(tuple, shares))  # type: ignore[arg-type]
+                detections += map(Detection, names, scores.tolist(), map(tuple, shares))
         return found
 
     def _run(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from headcam.models.llm import Failed, Llm, Try
 from headcam.models.llm_request import Request
@@ -22,7 +22,7 @@ MAX_REQUESTS, MAX_BYTES = 50_000, 200_000_000
 POLL_S = 30.0
 _MAX_OPEN = 32
 _MAX_FAILED_BATCHES = 3
-_ENDPOINT = "/v1/chat/completions"
+_ENDPOINT: Final = "/v1/chat/completions"
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Batches:
             self._server.client.with_options(max_retries=0)
             .batches.create(
                 input_file_id=order.file_id, endpoint=_ENDPOINT, completion_window="24h"
-            )  # type: ignore[arg-type]
+            )
             .id
         )
         self._save(order)

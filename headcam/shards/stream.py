@@ -153,7 +153,8 @@ class FrameStream:
     def _batches(self, window: _Window) -> Iterator[Batch]:
         columns: list[list[Any]] = [[], [], []]
         while window.reads:
-            for column, values in zip(columns, window.reads.pop(0)(), strict=True):
+            records: Sequence[list[Any]] = window.reads.pop(0)()
+            for column, values in zip(columns, records, strict=True):
                 column += values
         for step, places, epochs in zip(window.steps, window.places, window.epochs, strict=True):
             keys, jpgs, jsons = (list(map(c.__getitem__, places.tolist())) for c in columns)

@@ -1,0 +1,79 @@
+"""Pushing tasks to a real Label Studio and pulling their labels, through the command line."""
+
+import shutil
+import time
+from pathlib import Path
+
+from bench.measure import HEADCAM, print_table, seconds
+from headcam import StudioSettings
+from headcam.annotation.page import label_config, task_for
+from headcam.annotation.server import OwnServer
+from headcam.annotation.store import read_labels
+from headcam.annotation.studio import own_studio
+from headcam.schemas.clips import Clip, Sighting
+from headcam.storage.clips import write_clips
+from headcam.storage.workspace import Workspace
+
+
+def made_up_clips(space: Workspace, count: int) -> list[Clip]:
+    """With a usual track. Their videos are empty files, which no push opens."""
+    track = tuple(Sighting(t, 0.1 * t, 0.2, 0.3 + 0.1 * t, 0.6) for t in (0, 1, 2, 2.4, 2.6, 2.8))
+    answers = {"suggested_camera_stability": "Stable", "suggested_scene_visibility": "Good"}
+    answers |= {"suggested_occlusion_type": "Fully Occluded", "direction": "right", "track": track}
+    clips = [
+        Clip(
+            f"c{n:015x}",
+            "a.mp4",
+            "ball",
+            0,
+            4.5,
+            3,
+            "exit",
+            verified=True,
+            fps=30,
+            score=1 - n / count,
+            **answers,
+        )
+        for n in range(count)
+    ]
+    space.clip_videos.mkdir(parents=True, exist_ok=True)
+    for clip in clips:
+        (space.clip_videos / f"{clip.clip_id}.mp4").touch()
+    for path in (space.candidates, space.known_clips):
+        write_clips(path, clips)
+    return clips
+
+
+def measure(space: Workspace, credentials, count: int) -> list[float]:
+    clips, label = made_up_clips(space, count), [*HEADCAM, "label"]
+    space.label_table.unlink(missing_ok=True)
+    push = [*label, "push", "-w", space.root, "--project", f"pushed {count}"]
+    times = [seconds(push), seconds(push)]
+
+    studio = own_studio(credentials, StudioSettings(project=f"labelled {count}"))
+    project = studio.client.projects.create(title=studio.title, label_config=label_config()).id
+    for start in range(0, count, 2000):
+        tasks = [task_for(clip, "clip.mp4") for clip in clips[start : start + 2000]]
+        for task in tasks:
+            task["annotations"] = [{"result": task["predictions"][0]["result"], "lead_time": 4.0}]
+        studio.call("POST", f"projects/{project}/import", json=tasks)
+    times.append(seconds([*label, "pull", "-w", space.root, "--project", studio.title]))
+    assert len(read_labels(space)) == count
+    times.append(seconds([*label, "stats", "-w", space.root]))
+    if count < 10_000:  # the SDK's own pager, which only fetches
+        started = time.perf_counter()
+        assert len(list(studio.client.tasks.list(project=project, fields="all"))) == count
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def run(footage: Path, cache: Path) -> None:
+    space = Workspace.at(cache / "labels")
+    shutil.rmtree(space.root, ignore_errors=True)
+    with OwnServer(space).run(None, print) as (credentials, _):
+        small, large = (measure(space, credentials, count) for count in (3543, 35_430))
+    rows = [
+        ["3,543", *(f"{x:.1f}" for x in small)],
+        ["35,430", *(f"{x:.1f} ({x / y:.1f}×)" for x, y in zip(large, small, strict=False)), ""],
+    ]
+    print_table("seconds", ["Tasks", "Push", "Push again", "Pull", "Stats", "SDK's pager"], rows)

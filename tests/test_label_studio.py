@@ -1,0 +1,235 @@
+"""The real Label Studio, started by `headcam label serve`, and a real browser."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from bench.labels import made_up_clips
+from headcam import HeadcamError, StudioSettings, label_stats, pull_labels, push_clips
+from headcam.annotation import studio as studio_module
+from headcam.annotation.install import installed_python
+from headcam.annotation.page import is_blind, task_for
+from headcam.annotation.reading import read_label_file
+from headcam.annotation.store import read_labels
+from headcam.annotation.studio import Studio
+from headcam.storage.clips import read_clips
+from headcam.storage.workspace import Workspace
+from tests.browser import LAPTOP, logged_in
+from tests.helpers import HEADCAM, cli, cli_json, require_programs, wait_for
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def served(bottles, tmp_path_factory):
+    """The three bottle clips, on a server whose every connection is traced."""
+    require_programs("chromium", "strace")
+    installed_python(print)
+    folder = tmp_path_factory.mktemp("served")
+    space = Workspace(shutil.copytree(bottles.workspace, folder / "my workspace"))
+    trace = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", folder / "trace"]
+    with (folder / "log").open("w") as log:
+        command = [*trace, *HEADCAM, "label", "serve", "-w", space.root]
+        process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {"DEBUG": "1"})
+    try:
+        wait_for(lambda: "Ctrl-C" in (folder / "log").read_text() or process.poll(), 400, 0.2)
+        assert process.poll() is None, (folder / "log").read_text()
+        credentials = json.loads((space.labels / "credentials.json").read_text())
+        studio = Studio(credentials["url"], credentials["token"], "headcam", is_own=True)
+        yield SimpleNamespace(**locals())
+    finally:
+        for child in process.children(recursive=True) if process.poll() is None else ():
+            child.kill()
+
+
+def test_a_person_labels_by_keyboard(served):
+    requests, clips = [], read_clips(served.space.candidates)
+    with logged_in(served.credentials, requests) as page:
+        page.goto(re.search(r"http\S+labeling=1", (served.folder / "log").read_text())[0])
+        for clip, keys in zip(clips, ["", "3wdg", "p"], strict=True):
+            assert not is_blind(clip.clip_id)
+            video = f"[...document.querySelectorAll('video')].find(v => /{clip.clip_id}/.test(v.currentSrc))"
+            page.wait_for_function(f"{video}?.readyState > 2")
+            page.wait_for_function("document.querySelectorAll('.answers :checked').length == 4")
+            assert f"bottle: gone at {clip.event_s - clip.start_s:.1f} s" in page.inner_text(
+                ".page"
+            )
+            if not keys:
+                frames = int(re.search(r"of (\d+)", page.inner_text(".lsf-frames-control"))[1])
+                assert frames == pytest.approx((clip.end_s - clip.start_s) * 30, abs=2)
+                bottom = page.locator(".lsf-bottombar").bounding_box()["y"]
+                for part in page.locator(".lsf-choice, .lsf-video-segmentation").all():
+                    box = part.bounding_box()
+                    assert box["y"] + box["height"] <= bottom
+                    assert box["x"] + box["width"] <= LAPTOP["width"]
+                page.keyboard.press("Space")
+                page.wait_for_function(f"{video}.currentTime > 1")
+            page.keyboard.type(keys, delay=100)
+            with page.expect_response(lambda r: "/annotations" in r.url and r.status == 201):
+                page.keyboard.press("Enter")
+    assert [url for url in requests if not url.startswith(served.credentials["url"])] == []
+
+    workspace = ("-w", served.space.root)
+    assert cli_json("label", "pull", *workspace)["submitted"] == 3
+    labels = {label.clip_id: label for label in read_labels(served.space)}
+    kept, changed, flagged = (labels[clip.clip_id] for clip in clips)
+    assert (kept.camera_stability, kept.direction, kept.private) == ("Very Stable", "top", False)
+    assert (changed.camera_stability, changed.occlusion_type) == ("Shaky", "Partially Occluded")
+    assert (changed.scene_visibility, changed.direction) == ("Fair", "left") and flagged.private
+    assert kept.author == served.credentials["email"] and kept.created_at
+    assert cli_json("label", "export", *workspace)["clips"] == 1
+    assert (
+        pq.read_table(served.space.usable / "usable.parquet")["clip_id"][0].as_py() == kept.clip_id
+    )
+
+
+def test_only_the_clips_are_served_and_only_to_users(served):
+    url, clip = served.credentials["url"], next(served.space.clip_videos.iterdir())
+    token = {"Authorization": f"Token {served.credentials['token']}"}
+
+    def get(path, headers):
+        return httpx.get(f"{url}/data/local-files/", params={"d": path}, headers=headers)
+
+    assert get(f"videos/{clip.name}", token).content == clip.read_bytes()
+    assert get(f"videos/{clip.name}", {}).status_code in (401, 403)
+    outside = served.space.labels / "credentials.json"
+    for path in (
+        "candidates.parquet",
+        "videos/../known.parquet",
+        "../labels/credentials.json",
+        outside,
+    ):
+        assert get(str(path), token).status_code >= 400
+    with httpx.Client(base_url=url) as stranger:
+        csrf = stranger.get("/user/signup/").cookies["csrftoken"]
+        form = {"email": "stranger@example.com", "password": "a long password 1"}
+        assert (
+            stranger.post("/user/signup/", data=form | {"csrfmiddlewaretoken": csrf}).status_code
+            == 403
+        )
+    assert (
+        outside.stat().st_mode & 0o077
+        == 0
+        == (served.space.labels / "studio").stat().st_mode & 0o077
+    )
+    assert served.credentials["password"] not in (served.folder / "log").read_text()
+    assert "already running" in cli("label", "serve", "-w", served.space.root, expect=2).stderr
+
+
+def annotate(studio, task, visibility, **more):
+    answers = {"camera_stability": "Stable", "occlusion_type": "Fully Occluded"}
+    result = [
+        {"from_name": name, "to_name": "video", "type": "choices", "value": {"choices": [answer]}}
+        for name, answer in (answers | {"scene_visibility": visibility}).items()
+    ]
+    return studio.call("POST", f"tasks/{task['id']}/annotations/", json={"result": result} | more)
+
+
+def test_a_labs_server_with_both_kinds_of_token(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(studio_module, "PAGE", 7)
+    space, url = Workspace(tmp_path / "lab"), served.credentials["url"]
+    personal = served.studio.call("POST", "token/")["token"]
+    settings = StudioSettings(url, personal, project="the lab's")
+    legacy = replace(settings, token=served.credentials["token"])
+    studio = Studio(url, personal, settings.project, is_own=False)
+
+    def clips(count):
+        made = made_up_clips(space, count)
+        for clip in made:
+            (space.clip_videos / f"{clip.clip_id}.mp4").write_bytes(clip.clip_id.encode())
+        return made
+
+    clips(20)
+    assert push_clips(space.root, settings, annotators=2).added == 20
+    tasks, project = list(studio.tasks(annotations=False)), studio.project["id"]
+    video = httpx.get(url + tasks[3]["data"]["video"], headers=studio.client.get_auth_headers())
+    assert video.text == tasks[3]["data"]["clip_id"]
+
+    kept, edited, deleted, _ = (annotate(studio, task, "Good") for task in tasks[15:19])
+    annotate(studio, tasks[0], "Good", was_cancelled=True)
+    studio.call("POST", f"tasks/{tasks[1]['id']}/drafts", json={"result": kept["result"]})
+    chosen = {
+        "selectedItems": {"all": False, "included": [tasks[2]["id"]]},
+        "model_version": "headcam",
+    }
+    action = {"id": "predictions_to_annotations", "project": project}
+    assert studio.call("POST", "dm/actions/", params=action, json=chosen)["detail"].startswith(
+        "Created 1"
+    )
+    pulled = pull_labels(space.root, legacy)
+    assert (pulled.submitted, pulled.skipped) == (4, 1)
+
+    edited["result"][2]["value"]["choices"] = ["Poor"]
+    studio.call("PATCH", f"annotations/{edited['id']}/", json={"result": edited["result"]})
+    studio.call("DELETE", f"annotations/{deleted['id']}/")
+    for kind in ("JSON", "JSON_MIN", "CSV"):
+        file = tmp_path / f"export.{kind[:4].lower()}"
+        file.write_bytes(
+            b"".join(studio.client.projects.exports.download_sync(project, export_type=kind))
+        )
+        votes = {
+            x.clip_id: x.scene_visibility for x in read_label_file(file) if x.status == "submitted"
+        }
+        assert votes == {
+            tasks[n]["data"]["clip_id"]: v for n, v in {15: "Good", 16: "Poor", 18: "Good"}.items()
+        }, kind
+    studio.call("DELETE", f"tasks/{tasks[18]['id']}/")
+    assert pull_labels(space.root, settings).changed == 2
+    assert pull_labels(space.root, file=file).added == 0
+    assert label_stats(space.root).scene_visibility == {
+        "Excellent": 0,
+        "Good": 2,
+        "Fair": 0,
+        "Poor": 1,
+    }
+
+    # A killed push has left a double, and more clips have been mined.
+    studio.call("POST", f"projects/{project}/import", json=[task_for(clips(25)[15], "x.mp4")])
+    before = read_labels(space)
+    assert [push_clips(space.root, legacy).added for _ in range(2)] == [6, 0]
+    assert sorted(t["data"]["clip_id"] for t in studio.tasks(False)) == [
+        c.clip_id for c in clips(25)
+    ]
+    assert pull_labels(space.root, legacy).changed == 0 and read_labels(space) == before
+
+    # A token that the server takes for expired, though its date looks good from here.
+    tokens = studio.client._client_wrapper._tokens_client
+    tokens._access_token = tokens._access_token[:-6] + "spoilt"
+    assert len(list(studio.tasks(annotations=True))) == 25
+    with pytest.raises(HeadcamError, match=r"401.*Check the token"):
+        pull_labels(space.root, replace(settings, token="wrong"))
+
+
+def test_stopping_saves_the_labels_and_it_called_nobody(served):
+    assert httpx.get(f"{served.credentials['url']}/heidi-tips/").status_code == 404
+    annotate(served.studio, next(served.studio.tasks(annotations=False)), "Excellent")
+    before, (serve,) = len(read_labels(served.space)), served.process.children()
+    server = serve.children()
+    serve.send_signal(signal.SIGTERM)
+    assert served.process.wait(60) == 0 and not any(p.is_running() for p in server)
+    assert len(read_labels(served.space)) == before + 1
+    lines = [
+        line for line in (served.folder / "trace").read_text().splitlines() if "AF_INET" in line
+    ]
+    assert any("bind(" in line for line in lines)
+    assert [x for x in lines if not re.search(r'"(127\.0\.0\.1|::1)"', x) or "htons(53)" in x] == []
+
+    # The workspace moves, and a push starts the server for the while. A kill ends that too.
+    moved = served.space.root.rename(served.folder / "moved")
+    assert cli_json("label", "push", "-w", moved)["added"] == 0
+    process = subprocess.Popen([*HEADCAM, "label", "serve", "-w", moved])
+    (server,) = wait_for(psutil.Process(process.pid).children, every_s=0.1)
+    process.kill()
+    wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, 30, 0.1)
+    shutil.rmtree(moved / "labels" / "studio")
+    assert label_stats(moved).total == len({x.clip_id for x in read_labels(Workspace(moved))}) > 0
