@@ -58,7 +58,8 @@ def test_a_person_labels_by_keyboard(served):
         page.goto(re.search(r"http\S+labeling=1", (served.folder / "log").read_text())[0])
         for clip, keys in zip(clips, ["", "3wdg", "p"], strict=True):
             assert not is_blind(clip.clip_id)
-            video = f"[...document.querySelectorAll('video')].find(v => /{clip.clip_id}/.test(v.currentSrc))"
+            videos = "[...document.querySelectorAll('video')]"
+            video = f"{videos}.find(v => /{clip.clip_id}/.test(v.currentSrc))"
             page.wait_for_function(f"{video}?.readyState > 2")
             page.wait_for_function("document.querySelectorAll('.answers :checked').length == 4")
             assert f"bottle: gone at {clip.event_s - clip.start_s:.1f} s" in page.inner_text(

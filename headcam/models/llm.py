@@ -1,10 +1,12 @@
 """Get answers from an OpenAI-compatible model, paying for each reply once and within a budget."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from headcam.models.llm_request import Answer, BadReplyError, Request
@@ -16,6 +18,7 @@ from headcam.schemas.mining import LlmSettings
 
 TRIES = 3
 _MAX_ERRORS_IN_A_ROW = 10
+_LAST_WAIT_S = 15
 
 
 class Failed(NamedTuple):
@@ -177,8 +180,11 @@ class Llm:
                     flying[request.key] = self.worst_cost(attempt)
                     threading.Thread(target=send, args=(attempt,), daemon=True).start()
         except (KeyboardInterrupt, HeadcamError):
-            for _ in flying:  # these are paid for; a second Ctrl-C does not wait
-                landed.get()
+            # These are paid for, so their replies are worth a short wait.
+            deadline = time.monotonic() + _LAST_WAIT_S * any(flying.values())
+            with suppress(Empty):
+                for _ in flying:
+                    landed.get(timeout=max(deadline - time.monotonic(), 0))
             raise
 
     def _send(self, attempt: Try) -> None:
