@@ -175,7 +175,9 @@ def test_a_real_llm_on_a_real_server(real_data, tmp_path, workspace):
     model = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "-c", "4096"]
     options = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui", "-np", "1"]
     with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen([folder / "bin" / "llama-server", *model, *options], stderr=log)
+        command = [folder / "bin" / "llama-server", *model, *options, "-fa", "off"]
+        env = os.environ | {"MTMD_BACKEND_DEVICE": "BLAS"}
+        server = subprocess.Popen(command, stderr=log, env=env)
     try:
         wait_for(lambda: "listening" in (tmp_path / "log").read_text(), every_s=0.2)
         summary = mine_toys(workspace, LlmSettings(url))

@@ -82,7 +82,7 @@ def test_the_posters_tables_and_the_target(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        f"{HEADER}\nc1,Very Stable,Fully Occluded,Good\nc2,,,\n",
+        f"{HEADER}\nc1,Very Stable,Fully Occluded,Good\nc2,,,\nTotal,1,1,1\n",
         "\ufeffOur labels;;;\r\n;;;\r\nClip ID;Camera Stability;Occlusion Type;Scene Visibility\r\n"
         "C1; very stable ;FULLY_OCCLUDED;good\r\n;;;\r\n",
         "scene_visibility\tnote\tclip_id\tocclusion_type\tcamera_stability\n"
@@ -91,7 +91,7 @@ def test_the_posters_tables_and_the_target(tmp_path):
 )
 def test_spreadsheets_as_people_save_them(tmp_path, text):
     (tmp_path / "a.csv").write_text(text, newline="")
-    expected = Label("c1", "unnamed 1", **GOOD | {"camera_stability": "Very Stable"})
+    expected = Label("c1", "a.csv 1", **GOOD | {"camera_stability": "Very Stable"})
     assert read_label_file(tmp_path / "a.csv") == [expected]
 
 
@@ -116,6 +116,13 @@ def test_a_bad_file_is_explained_and_changes_nothing(space, tmp_path, name, text
     with pytest.raises(HeadcamError, match=f"{name}.*{words}"):
         pull_labels(space.root, file=tmp_path / name)
     assert read_labels(space) == []
+
+
+def test_two_files_without_names_are_two_people(space, tmp_path):
+    for name in ("ann.csv", "bo.csv", "ann.csv"):
+        (tmp_path / name).write_text(f"{HEADER}\nc1,Stable,Fully Occluded,Good")
+        pull_labels(space.root, file=tmp_path / name)
+    assert [label.author for label in read_labels(space)] == ["ann.csv 1", "bo.csv 1"]
 
 
 def test_only_what_a_person_submitted_is_a_label(tmp_path):

@@ -126,6 +126,12 @@ def test_resume_refuses_what_would_change_the_run(run, three_sharded, tmp_path):
     assert weights(tmp_path / "run")["student.head.prototypes"].equal(before)
 
 
+def test_a_backbone_without_its_checkpoint_is_not_replaced(run):
+    Path(run(steps=0).checkpoint).unlink()
+    with pytest.raises(HeadcamError, match="would replace its backbone"):
+        run()
+
+
 class Trap:
     def __init__(self, path):
         self.path = path

@@ -12,7 +12,7 @@ from headcam.schemas.errors import HeadcamError
 from headcam.schemas.labels import ANSWERS, FLAGS, QUESTIONS, Label, spelled
 from headcam.schemas.settings import Location
 from headcam.sources.spreadsheet import Row, read_sheet
-from headcam.storage.folders import read_file
+from headcam.storage.folders import folder_at, read_file
 
 _MAX_JSON_BYTES = 2 << 30
 _BLANK = ("", "na", "n/a", "nan", "-")
@@ -66,7 +66,7 @@ def read_label_file(file: Location) -> list[Label]:
         columns, rows = read_sheet(file, "clip_id", needs_key_with=tuple(QUESTIONS))
         if missing := [question for question in QUESTIONS if question not in columns]:
             raise HeadcamError(f"{file} has no column {missing[0]}. Add it, or check the file.")
-        return _numbered(rows)
+        return _numbered(file, rows)
     try:
         items = json.loads(read_file(file, _MAX_JSON_BYTES))
         if all("data" in item for item in items):
@@ -74,7 +74,7 @@ def read_label_file(file: Location) -> list[Label]:
             return [label for task in tasks for label in labels_in_task(task, {}, str(file))]
         texts = ({k: _text(v) for k, v in item.items()} for item in items)  # JSON-MIN
         return _numbered(
-            Row(file, n, cells) for n, cells in enumerate(texts, 1) if cells["clip_id"]
+            file, (Row(file, n, cells) for n, cells in enumerate(texts, 1) if cells["clip_id"])
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise HeadcamError(
@@ -87,13 +87,13 @@ def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def _numbered(rows: Iterator[Row]) -> list[Label]:
-    """Several rows for a clip that name no author are taken for several people's."""
+def _numbered(file: Location, rows: Iterator[Row]) -> list[Label]:
+    """Without a name, each file counts as another person, and so does each further row."""
     labels, unnamed = [], Counter[str]()
     for label in filter(None, map(_label_in_row, rows)):
         if not label.author:
             unnamed[label.clip_id] += 1
-            label = replace(label, author=f"unnamed {unnamed[label.clip_id]}")
+            label = replace(label, author=f"{folder_at(file).name} {unnamed[label.clip_id]}")
         labels.append(label)
     return labels
 
@@ -107,7 +107,8 @@ def _label_in_row(row: Row) -> Label | None:
     # These exports do not say if an annotation is a copied prediction. It took no time then.
     answers = SEPARATOR.join(row[name] for name in ANSWERS)
     is_copy = row["annotation_id"] and not row["lead_time"] and row["suggestion"] == answers
-    if not any(chosen.values()) or (is_copy and not chosen["flags"]):
+    is_total = row["clip_id"].lower().rstrip(":s") in ("total", "grand total", "sum")
+    if not any(chosen.values()) or is_total or (is_copy and not chosen["flags"]):
         return None
     return Label(
         row["clip_id"].lower(),

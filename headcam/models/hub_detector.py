@@ -14,27 +14,34 @@ _DETR_SIZE = 256  # that of stored frames; its usual 800 takes seven times as lo
 _WORDS_IN_A_PROMPT = 40  # Grounding DINO reads 256 tokens
 
 
+def _load(name: str, local_files_only: bool) -> tuple[Any, Any, bool]:
+    """The model, its processor, and whether it takes any word."""
+    hub: Any = transformers
+    hub.logging.set_verbosity_error()
+    hub.logging.disable_progress_bar()
+    options = {"local_files_only": local_files_only, "trust_remote_code": False}
+    config = hub.AutoConfig.from_pretrained(name, **options)
+    if is_open := type(config) in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING:
+        models, processors = hub.AutoModelForZeroShotObjectDetection, hub.AutoProcessor
+    else:
+        models, processors = hub.AutoModelForObjectDetection, hub.AutoImageProcessor
+    model = models.from_pretrained(name, **options)
+    return model, processors.from_pretrained(name, **options), is_open
+
+
 class HubDetector:
     def __init__(self, spec: DetectorSpec) -> None:
-        auto: Any = transformers
-        auto.logging.set_verbosity_error()
-        auto.logging.disable_progress_bar()
         try:
-            config = auto.AutoConfig.from_pretrained(spec.name, trust_remote_code=False)
-            is_open = type(config) in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
-            models = (
-                auto.AutoModelForZeroShotObjectDetection
-                if is_open
-                else auto.AutoModelForObjectDetection
-            )
-            self._model = models.from_pretrained(spec.name).to(spec.device).eval()
-            processors = auto.AutoProcessor if is_open else auto.AutoImageProcessor
-            self._processor = processors.from_pretrained(spec.name, trust_remote_code=False)
+            try:  # a model that is at hand needs no call to the hub
+                model, self._processor, is_open = _load(spec.name, local_files_only=True)
+            except OSError:
+                model, self._processor, is_open = _load(spec.name, local_files_only=False)
         except (OSError, ValueError) as error:
             raise HeadcamError(
                 f"Cannot load the detector {spec.name}: {str(error).splitlines()[0][:300]} "
                 "Give --detector YOLOE weights, or a transformers detector by name or as a folder."
             ) from error
+        self._model, config = model.to(spec.device).eval(), model.config
         self._is_owl = config.model_type.startswith("owl")
         self.classes: Sequence[str] | None = None if is_open else list(config.id2label.values())
         self.confidence = 0.2 if self._is_owl else 0.35 if is_open else 0.8

@@ -102,6 +102,7 @@ class Server:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Sorts the SDK's errors into those that end the run and those of one request."""
+        require_extra("openai", "mine")
         import openai
 
         try:

@@ -29,7 +29,7 @@ class Checkpoint:
         return self.out / "checkpoint.pt"
 
     def save(self, step: int) -> None:
-        for leftover in self.out.glob(f"**/.*{UNFINISHED}"):  # of a killed run; they are large
+        for leftover in self.out.glob(f".{self.path.name}.*{UNFINISHED}"):  # of a killed run
             leftover.unlink()
         state = {
             "format_version": versions.CHECKPOINT,
@@ -48,6 +48,13 @@ class Checkpoint:
     def load(self, accept_changes: bool) -> int:
         """The number of steps that were made; 0 if there is no checkpoint."""
         if not self.path.exists():
+            if taken := [
+                name for name in ("backbone", "config.json") if (self.out / name).exists()
+            ]:
+                raise HeadcamError(
+                    f"{self.out} has no {self.path.name} to go on from, and a new run would "
+                    f"replace its {taken[0]}. Choose another --out."
+                )
             return 0
         try:
             state = torch.load(self.path, map_location="cpu", weights_only=True)

@@ -69,7 +69,7 @@ def train(
         batches = stack.enter_context(
             closing(prepared_batches(stream, config, workers, place.device))
         )
-        asked_at = time.perf_counter()
+        exported, asked_at = None, time.perf_counter()
         for inputs in batches:
             waited_s = time.perf_counter() - asked_at
             measures = learner.step(step, inputs)
@@ -89,13 +89,15 @@ def train(
                 if log:
                     log.write()
                     checkpoint.save(step)
-                    learner.model.export(out)
+                    exported = str(learner.model.export(out))
             if stop:
                 break
             asked_at = time.perf_counter()
 
-        # With nothing left to train, the export may still be older than the checkpoint, or absent.
-        exported = str(learner.model.export(out)) if leads else None
+        if leads and step == resumed_from:  # a random start, or a run killed before its export
+            if not step:
+                checkpoint.save(step)
+            exported = str(learner.model.export(out))
         _mean_over_ranks({"done": 0}, place)  # no rank ends before the files are written
     finished, metrics = step >= config.steps, log.latest if log else {}
     path = str(checkpoint.path)
