@@ -17,7 +17,7 @@ from headcam.storage.workspace import Workspace
 
 def made_up_clips(space: Workspace, count: int) -> list[Clip]:
     """With a usual track. Their videos are empty files, which no push opens."""
-    track = tuple(Sighting(t, 0.1 * t, 0.2, 0.3 + 0.1 * t, 0.6) for t in (0, 1, 2, 2.4, 2.6, 2.8))
+    track = tuple(Sighting(t, 0.1 * t, 0.2, 0.3 + 0.1 * t, 0.6) for t in (n / 5 for n in range(15)))
     answers = {"suggested_camera_stability": "Stable", "suggested_scene_visibility": "Good"}
     answers |= {"suggested_occlusion_type": "Fully Occluded", "direction": "right", "track": track}
     clips = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.measure import print_table
 from bench.scenes import compose
-from headcam import LlmSettings, Source, make_shards
+from headcam import LlmSettings, MineSettings, Source, make_shards
 from headcam.mining import describe, propose
 from headcam.mining.ask import USUAL_LINE, Asker
 from headcam.mining.detections import UNSURE_SHARE, Detections
@@ -63,7 +63,7 @@ def _scene_row(name: str, n: Counter) -> list:
 
 
 def every_frame(asker: Asker, reel, usage: Usage) -> None:
-    """One request for each second's frame, and the same windows over all of them."""
+    """One request for each second's frame as it is stored, and the same windows over them."""
     frames = sorted({reel.at(second) for second in range(int(reel.times[-1]) + 1)})
     for frame in frames:
         size = reel.image(0).shape[1::-1]
@@ -78,7 +78,12 @@ def every_frame(asker: Asker, reel, usage: Usage) -> None:
 def savings(footage: Path, cache: Path) -> None:
     space = Workspace.at(cache / "mining")
     make_shards(Source(footage, "folder"), space.root, progress=False)
-    asker = Asker(space, Llm(LlmSettings(), space.replies), read_prompts(None), 8)
+    asker = Asker(
+        space,
+        Llm(LlmSettings(), space.replies),
+        read_prompts(None),
+        MineSettings.frames_per_request,
+    )
     videos, plain, n = stored_footage(space, None), Usage(), Counter()
     for video in videos:
         reel, surveyed_frames = surveyed(space, video)

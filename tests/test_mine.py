@@ -133,7 +133,7 @@ def test_a_word_that_the_detector_lacks_is_refused(stories):
 def test_the_llm_path(stories, server, mined, monkeypatch, batch):
     monkeypatch.setattr(llm_batch, "POLL_S", 0.001)
     llm = LlmSettings(server.url, batch=batch, prices=(1, 1))
-    guess = estimate_mining(stories, MineSettings(), llm, progress=False)
+    guess = estimate_mining(stories, MineSettings(frames_per_request=8), llm, progress=False)
     assert server.raw == [] and guess.cost == pytest.approx(
         (guess.tokens_in + guess.tokens_out) / 1e6 / (1 + batch), abs=1e-6
     )
@@ -145,7 +145,10 @@ def test_the_llm_path(stories, server, mined, monkeypatch, batch):
     assert not re.search(rb"20200215|0614|\.mp4|%b" % stories.parent.name.encode(), sent)
     assert b"hand" not in re.findall(rb"\[ball.*?\]", sent)[0]
     assert mine_toys(stories, llm).llm.requests == 0
-    assert estimate_mining(stories, MineSettings(), llm, progress=False).requests == 0
+    assert (
+        estimate_mining(stories, MineSettings(frames_per_request=8), llm, progress=False).requests
+        == 0
+    )
 
 
 def test_failures_are_never_read_as_nothing_happened(stories, server):
@@ -202,7 +205,7 @@ def test_the_command_asks_for_consent_and_estimates_without_it(stories, monkeypa
     # Were the guard to fail, this proxy setting would keep the request on this machine.
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     assert "--allow-remote" in cli("mine", "-w", stories, expect=2).stderr
-    guess = cli_json("mine", "-w", stories, "--dry-run")
+    guess = cli_json("mine", "-w", stories, "--dry-run", "--frames-per-request", 8)
     assert (guess["host"], guess["requests"]) == ("api.openai.com", 6) and 0 < guess["cost"] < 0.01
     assert "not a workspace" in cli("mine", "-w", stories / "absent", expect=1).stderr
 
@@ -210,7 +213,7 @@ def test_the_command_asks_for_consent_and_estimates_without_it(stories, monkeypa
 @pytest.mark.e2e
 def test_a_killed_run_pays_for_nothing_twice(stories, server):
     options = ["-w", stories, "--base-url", server.url, "--detector", "facebook/detr-resnet-50"]
-    options += ["--concurrency", "1", "--objects", "cup"]
+    options += ["--concurrency", "1", "--frames-per-request", "8", "--objects", "cup"]
     killed = threading.Event()
     server.fault = lambda body, number: number == 4 and killed.wait(60) and None
     process = subprocess.Popen([*HEADCAM, "mine", *options])

@@ -70,6 +70,7 @@ class RedSpec(DetectorSpec):
 
 
 def mine_toys(workspace, llm=None, engine=None, **settings):
+    settings = {"frames_per_request": 8} | settings  # two requests for each story
     settings = MineSettings("llm" if llm else "tracks", detector="red", **settings)
     with patch("headcam.mining.mine.DetectorSpec", RedSpec):
         options = {"engine": engine, "workers": 1, "progress": False}

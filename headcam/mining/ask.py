@@ -14,7 +14,7 @@ import simplejpeg
 from headcam.jobs.runner import Runner
 from headcam.jobs.tally import Tally
 from headcam.mining import describe, propose
-from headcam.mining.describe import Description, describe_request
+from headcam.mining.describe import Description, describe_request, sent_size
 from headcam.mining.footage import Footage
 from headcam.mining.prompt_files import Prompts
 from headcam.mining.propose import Proposal, merged, propose_request, windows
@@ -64,7 +64,9 @@ class Asker:
         height, width = simplejpeg.decode_jpeg_header(reel.jpg(0))[:2]
         parts = (slice(start, start + step) for start in range(0, len(frames), step))
         prompt = self.prompts.describe
-        groups = [(p, describe_request(prompt, reel, frames[p], (width, height))) for p in parts]
+        groups = [
+            (p, describe_request(prompt, reel, frames[p], sent_size(width, height))) for p in parts
+        ]
         return _Plan(reel.times[frames].tolist(), groups)
 
     def _windows(self, plan: _Plan) -> Iterator[tuple[slice, Request[list[Proposal]] | None]]:

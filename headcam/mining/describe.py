@@ -4,6 +4,9 @@ from functools import partial
 from string import Template
 from typing import Any, NamedTuple
 
+import numpy as np
+import simplejpeg
+from PIL import Image
 from pydantic import BaseModel
 
 from headcam.mining.footage import Reel
@@ -12,6 +15,7 @@ from headcam.models.llm_request import BadReplyError, Picture, Request, strict_o
 
 USUAL_TOKENS = 45
 """Of one frame's description."""
+_SHORT_SIDE = 224
 _MAX_CAPTION, _MAX_OBJECTS = 300, 12
 
 
@@ -30,6 +34,17 @@ class _Reply(BaseModel):
     frames: list[_Frame]
 
 
+def sent_size(width: int, height: int) -> tuple[int, int]:
+    """Most models charge for each 32 × 32 patch, also for one that is hardly filled."""
+    scale = min(_SHORT_SIDE / min(width, height), 1)
+    return max(round(width * scale) // 32, 1) * 32, max(round(height * scale) // 32, 1) * 32
+
+
+def _resized(reel: Reel, frame: int, size: tuple[int, int]) -> bytes:
+    image = Image.fromarray(reel.image(frame)).resize(size, Image.Resampling.LANCZOS)
+    return bytes(simplejpeg.encode_jpeg(np.asarray(image), 90, colorsubsampling="420"))
+
+
 def describe_request(
     prompt: Template, reel: Reel, frames: list[int], size: tuple[int, int]
 ) -> Request[list[Description]]:
@@ -38,7 +53,7 @@ def describe_request(
     for number, frame in enumerate(frames, 1):
         parts += [
             f"Frame {number}:",
-            Picture(reel.checksums[frame], *size, partial(reel.jpg, frame)),
+            Picture(reel.checksums[frame], *size, partial(_resized, reel, frame, size)),
         ]
     described = strict_object(
         frame={"type": "integer", "enum": list(range(1, count + 1))},

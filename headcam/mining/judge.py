@@ -10,7 +10,7 @@ from headcam.mining.survey import DARK, Values
 from headcam.mining.tracks import Scene, Track, own_velocity, travel
 from headcam.schemas.labels import DIRECTIONS
 
-IN_VIEW = "still in view: the detector lost it"
+IN_VIEW = "still in view, or soon back"
 PARTLY_IN_VIEW = "still partly in view"
 _AHEAD_S = 0.6  # how soon after its last sighting it must have left the frame
 _MOVED = 0.045  # in frame heights

@@ -1,10 +1,12 @@
 """Link one class's detections into tracks."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from headcam.mining.appearance import locate
+from headcam.mining.survey import Values
 from headcam.mining.tracks import Hit, Scene, Track, overlap, own_velocity, travel
 from headcam.models.detector import Detection
 
@@ -42,6 +44,22 @@ def link(detections: Mapping[int, Sequence[Detection]], scene: Scene) -> list[Tr
         alive += new
         tracks += new
     return tracks
+
+
+def every_box(track: Track, start: int, scene: Scene) -> dict[int, Values]:
+    """By frame from `start` on, also where the detector did not look."""
+    boxes, camera = {}, scene.survey.camera
+    for count, (before, after) in enumerate(pairwise(track.hits), 1):
+        known = track.until(count) if any(hit.score for hit in track.hits[:count]) else None
+        for frame in range(max(before.frame, start), after.frame):
+            share = (frame - before.frame) / (after.frame - before.frame)
+            ends = np.array([h.box + camera[frame] - camera[h.frame] for h in (before, after)])
+            boxes[frame] = ((1 - share) * ends[0] + share * ends[1]).clip(0, 1)
+            found = locate(known, [], frame, scene) if known and share else None
+            between = np.array([ends[:, 0].min(0), ends[:, 1].max(0)])
+            if found is not None and overlap(found, between) > 0.5:  # else it is a twin
+                boxes[frame] = found
+    return boxes | {track.hits[-1].frame: track.hits[-1].box}
 
 
 def _carry_back(track: Track, others: list[Track], frames: list[int], scene: Scene) -> None:

@@ -120,4 +120,4 @@ def own_velocity(hits: Sequence[Hit], scene: Scene) -> Values:
 def overlap(a: Values, b: Values) -> float:
     """The share of the smaller box that lies in the other."""
     shared = (np.minimum(a[1], b[1]) - np.maximum(a[0], b[0])).clip(0).prod()
-    return float(shared / min((a[1] - a[0]).prod(), (b[1] - b[0]).prod()))
+    return float(shared / max(min((a[1] - a[0]).prod(), (b[1] - b[0]).prod()), 1e-9))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headcam.jobs.stage import UnitError
 from headcam.mining.detections import Detections
 from headcam.mining.footage import Footage, damage_as
+from headcam.mining.linking import every_box
 from headcam.mining.propose import Proposal
 from headcam.mining.search import Ending, Look, find_endings
 from headcam.mining.suggest import suggest
@@ -111,8 +112,7 @@ def as_clip(ending: Ending, scene: Scene) -> Clip:
     event = hits[-1].frame + 1
     start = max(reel.at(reel.times[event] - _LEAD_S), hits[0].frame)
     end = reel.at(hits[-1].time_s + scene.gone_s)
-    shown = [hit for hit in hits if hit.frame >= start]
-    earlier = hits[-len(shown) - 1 : -len(shown)]  # for a box from the clip's first frame on
+    boxes = every_box(ending.track, start, scene) if verdict.reason is None else {}
     return Clip(
         "",
         "",
@@ -125,7 +125,7 @@ def as_clip(ending: Ending, scene: Scene) -> Clip:
         verified=verdict.reason is None,
         reason=verdict.reason,
         motion=verdict.motion,
-        track=tuple(Sighting(h.time_s, *h.box.round(4).flat) for h in earlier + shown),
+        track=tuple(Sighting(reel.times[f], *box.round(4).flat) for f, box in boxes.items()),
         **suggest(ending, slice(start, end + 1), scene)._asdict(),
     )
 

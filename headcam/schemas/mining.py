@@ -54,7 +54,7 @@ class MineSettings:
     device: Device = "auto"
     gone_s: float = 1.5
     """How long an object has to stay out of view."""
-    frames_per_request: int = 8
+    frames_per_request: int = 12
     prompts: Location | None = None
     """A folder with a `describe.txt` or a `propose.txt` that replaces the built-in one."""
 

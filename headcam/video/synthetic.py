@@ -29,7 +29,9 @@ def render_recording(path: Path, seconds: int, seed: int, upside_down: bool) -> 
         stream.width, stream.height = _WIDTH, _HEIGHT
         for number in range(seconds * _FPS):
             time_s, scene = number / _FPS, room.copy()
-            ball_x = round(400 + 290 * np.sin(0.7 * time_s + phase))
+            ball_x = round(
+                373 + 270 * np.sin(0.5 * time_s + phase) ** 3
+            )  # it lingers behind the box
             scene[430 : 430 + len(disc), ball_x : ball_x + len(disc)][disc] = shaded[disc]
             scene[380:540, 330:500], scene[362:380, 330:500] = box, box * 0.7
             left = round(_SWAY * (1 + np.sin(0.9 * time_s + phase)))
