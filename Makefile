@@ -15,6 +15,7 @@ export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS 
 export PROPOSER DETECTOR BASE_URL MODEL
 
 .PHONY: help demo shards train mine label setup lint test test-e2e bench constraints
+.PHONY: e2e-services e2e-llm e2e-label-studio
 .PRECIOUS: $(call installed,%)
 
 help:
@@ -36,7 +37,7 @@ $(BIN)/python:
 $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing headcam ($*) into .venv' >&2
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
-		-e '.$(if $(filter core,$*),,[$*])' >&2
+		--no-compile -e '.$(if $(filter core,$*),,[$*])' >&2
 	@# ultralytics asks for an OpenCV that needs libGL, which servers lack.
 	@if $(BIN)/python -m pip show --quiet opencv-python 2>/dev/null; then \
 		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \
@@ -80,9 +81,14 @@ test: lint
 	$(BIN)/pytest -q -n 2
 
 test-e2e: $(call installed,dev)
-	tests/install-services.sh
-	tests/install-llm.sh
-	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e
+	@$(MAKE) --no-print-directory -j 3 e2e-services e2e-llm e2e-label-studio
+	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e --durations=8
+
+e2e-services e2e-llm: e2e-%:
+	tests/install-$*.sh
+
+e2e-label-studio:
+	$(BIN)/python -c 'from headcam.annotation.install import installed_python as i; i(print)'
 
 # conda-forge has the newest ffmpeg, and the libraries that torchcodec needs.
 bench: $(call installed,bench)

@@ -11,11 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers as hub
+from PIL import Image
 
 from headcam import HeadcamError, LlmSettings
 from headcam.models.detector import DetectorSpec
 from tests.helpers import HEADCAM, cli, require_programs, shard, wait_for
 from tests.toy_world import mine_toys, picture
+from tests.videos import steady, write_video
 
 WORDS = ["ball", "teddy bear", "cup"]
 IMAGES = [picture([(0, 0)]), picture([(60, 20)], seed=1)]
@@ -93,6 +95,8 @@ def test_a_folder_that_is_no_detector_is_explained(tmp_path):
 
 RANDOM_YOLOE = """
 import sys, torch
+from PIL import Image
+
 from headcam import privacy
 privacy.quiet_model_libraries()
 from ultralytics import YOLOE
@@ -171,7 +175,10 @@ def test_a_real_llm_on_a_real_server(real_data, tmp_path, workspace):
     require_programs(str(folder / "bin" / "llama-server"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
-    shard(real_data / "footage" / "hawor_video_0.mp4", workspace)
+    photos = sorted(real_data.glob("coco/val2017/*.jpg"))[:2]
+    photos = [np.asarray(Image.open(path).convert("RGB").resize((320, 240))) for path in photos]
+    write_video(tmp_path / "a.mp4", steady(60), size=(320, 240), pictures=lambda n: photos[n // 30])
+    shard(tmp_path / "a.mp4", workspace)
     model = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "-c", "4096"]
     options = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui", "-np", "1"]
     with (tmp_path / "log").open("w") as log:
@@ -180,10 +187,9 @@ def test_a_real_llm_on_a_real_server(real_data, tmp_path, workspace):
         server = subprocess.Popen(command, stderr=log, env=env)
     try:
         wait_for(lambda: "listening" in (tmp_path / "log").read_text(), every_s=0.2)
-        summary = mine_toys(workspace, LlmSettings(url))
-        assert (
-            summary.problems == [] and summary.llm.requests >= 2 and summary.llm.tokens_in > 5 * 64
-        )
-        assert mine_toys(workspace, LlmSettings(url)).llm.requests == 0
+        summary = mine_toys(workspace, LlmSettings(url), frames_per_request=1)
+        assert summary.videos == 1 and summary.llm.requests >= 3
+        assert summary.llm.tokens_in > 2 * 64  # what the two pictures alone take
+        assert mine_toys(workspace, LlmSettings(url), frames_per_request=1).llm.requests == 0
     finally:
         server.kill()

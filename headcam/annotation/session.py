@@ -84,11 +84,14 @@ def serve_labelling(
         with studio.errors():
             _pull(studio, space)  # what a killed run left
             pushed = push_to(studio, space, annotators, progress)
+        began_at = time.monotonic()
         try:
             on_ready(pushed, credentials)
             while True:
-                time.sleep(PULL_EVERY_S)
+                # A large project takes long to pull, and the server is for the people.
+                time.sleep(max(PULL_EVERY_S, 10 * (time.monotonic() - began_at)))
                 require_alive()
+                began_at = time.monotonic()
                 try:
                     with studio.errors():
                         _pull(studio, space)

@@ -69,6 +69,8 @@ def _check(count: int, reply: Any) -> list[Description]:
     frames = sorted(_Reply.model_validate(reply).frames, key=lambda frame: frame.frame)
     if [frame.frame for frame in frames] != list(range(1, count + 1)):
         raise BadReplyError(f"it must have the frames 1 to {count}, each once")
+    if any(frame.caption.strip() == "..." for frame in frames):  # it would read as "no objects"
+        raise BadReplyError("it repeats the example")
     return [
         Description(
             " ".join(frame.caption.encode(errors="replace").decode().split())[:_MAX_CAPTION],
