@@ -1,6 +1,7 @@
 """The client's handling of faults, against a scripted server."""
 
 import json
+import re
 import socket
 import time
 
@@ -145,6 +146,12 @@ def test_a_server_that_keeps_failing_or_is_out_of_credit_stops_the_run(ask, serv
     server.close()
     with pytest.raises(HeadcamError, match=r"Cannot reach 127\.0\.0\.1"):
         ask()
+
+
+def test_a_long_stretch_of_rejected_requests_blocks_no_later_one(ask, server):
+    server.fault = lambda body, number: re.search(r"question 1\d", str(body)) and error(400)
+    for count in (25, 30):
+        assert ask(count)[20:] == list(range(20, count))
 
 
 @pytest.mark.parametrize("batch", [False, True])

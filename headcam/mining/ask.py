@@ -22,20 +22,12 @@ from headcam.mining.survey import surveyed
 from headcam.models.llm import Failed, Llm, Usage
 from headcam.models.llm_batch import Batches
 from headcam.models.llm_request import Request
+from headcam.schemas.clips import Gap
 from headcam.storage.workspace import Workspace
 
 USUAL_LINE = Description(
     "a child holds a toy over a table near a box", ("ball", "cup", "box", "book")
 )
-
-
-class Gap(NamedTuple):
-    """A stretch of which the miner cannot say that nothing happened in it."""
-
-    video: str
-    start_s: float
-    end_s: float
-    problem: str
 
 
 @dataclass

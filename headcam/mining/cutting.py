@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.mining.ask import Gap
 from headcam.mining.footage import Footage
 from headcam.pipelines.probe_files import cannot_read
-from headcam.schemas.clips import Clip
+from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.videos import Video
 from headcam.storage.atomic import atomic_file
 from headcam.storage.folders import folder_at

@@ -1,34 +1,29 @@
 """The mining job: stored frames → survey → proposals → verified clips."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 from headcam.jobs.job import open_job
 from headcam.jobs.local import visible_gpus
-from headcam.jobs.progress import HOURS_OF_VIDEO
-from headcam.jobs.runner import Runner
-from headcam.jobs.stage import Failure, Needs, Stage, UnitError
-from headcam.mining.ask import Asker, Gap
+from headcam.jobs.stage import Needs
+from headcam.mining.ask import Asker
 from headcam.mining.cutting import cut_missing
-from headcam.mining.footage import Footage, damage_as, stored_footage
+from headcam.mining.footage import damage_as, stored_footage
 from headcam.mining.identity import with_ids
 from headcam.mining.prompt_files import read_prompts
-from headcam.mining.survey import survey_path, surveyed
+from headcam.mining.stages import load_detector_once, survey_missing, verify_missing
 from headcam.mining.verify import Errand, Verify
-from headcam.mining.words import normalise_name, normalise_words, toddler_nouns
+from headcam.mining.words import normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.models.llm import Llm, Usage
-from headcam.schemas.clips import Clip
-from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.clips import Gap
+from headcam.schemas.errors import HeadcamError
 from headcam.schemas.mining import LlmSettings, MineSettings
 from headcam.schemas.settings import EngineName, Location
-from headcam.storage.clips import load_clips, read_clips, write_clips
+from headcam.storage.clips import read_clips, write_clips
 from headcam.storage.csv_files import write_csv
 from headcam.storage.workspace import Workspace
-from headcam.video.cut import clip_rate
 
 
 @dataclass(frozen=True)
@@ -84,12 +79,12 @@ def mine(
     with open_job(space, "mine", [], engine, workers, progress) as runner:
         videos = stored_footage(space, settings.child)
         earlier, known = read_clips(space.candidates), read_clips(space.known_clips)
-        try_detector = cache(partial(_try_detector, spec, chosen or (), needs, runner))
+        try_detector = cache(partial(load_detector_once, spec, chosen or (), needs, runner))
         errands = [Errand(footage, None) for footage in videos]
         gaps: list[Gap] = []
         if asker:
             asker.llm.store.load()
-            readable = _survey(space, videos, runner, gaps)
+            readable = survey_missing(space, videos, runner, gaps)
             with damage_as(HeadcamError):
                 if asker.estimate(readable).requests:
                     try_detector()  # before anything is paid for
@@ -100,7 +95,7 @@ def mine(
                 for footage in videos
                 if (proposals := answers.proposals.get(footage.video.probe.content_id)) is not None
             ]
-        found, calls = _verify(verify, errands, needs, try_detector, runner, gaps)
+        found, calls = verify_missing(verify, errands, needs, try_detector, runner, gaps)
 
         clips = list(with_ids((c for each in found.values() for c in each), known))
         verified = [clip for clip in clips if clip.verified]
@@ -152,7 +147,7 @@ def estimate_mining(
             open_job(space, "survey", [], engine, workers, progress) as runner,
             damage_as(HeadcamError),
         ):
-            usage = asker.estimate(_survey(space, videos, runner, []))
+            usage = asker.estimate(survey_missing(space, videos, runner, []))
         cost, host = server.prices and round(usage.cost, 6), server.host
     hours = round(sum(footage.hours for footage in videos), 6)
     tokens = (usage.tokens_in, usage.tokens_out)
@@ -162,108 +157,3 @@ def estimate_mining(
 def _asker(space: Workspace, settings: MineSettings, llm: LlmSettings) -> Asker:
     prompts = read_prompts(settings.prompts)
     return Asker(space, Llm(llm, space.replies), prompts, settings.frames_per_request)
-
-
-def _whole_gap(footage: Footage, failure: Failure) -> Gap:
-    return Gap(footage.name, 0.0, footage.video.probe.duration_s, f"not mined: {failure.reason}")
-
-
-def _survey_one(space: Workspace, footage: Footage) -> None:
-    with damage_as(UnitError):
-        surveyed(space, footage)
-
-
-def _survey(
-    space: Workspace, videos: list[Footage], runner: Runner, gaps: list[Gap]
-) -> list[Footage]:
-    """The videos whose frames can be read."""
-    missing, failed = [f for f in videos if not survey_path(space, f).exists()], set()
-    stage: Stage[Footage, None] = Stage(
-        "survey",
-        partial(_survey_one, space),
-        HOURS_OF_VIDEO,
-        lambda f: f.hours,
-        lambda f: 120 + 3600 * f.hours,
-    )
-    to_do = sum(footage.hours for footage in missing)
-    with runner.run(stage, missing, to_do, sum(f.hours for f in videos) - to_do) as outcomes:
-        for footage, outcome in outcomes:
-            if isinstance(outcome, Failure):
-                gaps.append(_whole_gap(footage, outcome))
-                failed.add(footage.fingerprint)
-    return [footage for footage in videos if footage.fingerprint not in failed]
-
-
-def _classes_of(spec: DetectorSpec) -> Sequence[str] | None:
-    return spec.load().classes
-
-
-def _try_detector(spec: DetectorSpec, words: Sequence[str], needs: Needs, runner: Runner) -> None:
-    """One worker loads it first, so that weights are downloaded once and a mistake shows early."""
-    spec.require_installed()
-    stage = Stage("load", _classes_of, "detectors", lambda _: 1, lambda _: 3600, needs=needs)
-    with runner.run(stage, [spec], 1) as outcomes:
-        ((_, classes),) = outcomes
-    if isinstance(classes, Failure):
-        raise HeadcamError(
-            f"Cannot load the detector {spec.name}: {classes.reason}. Check --detector."
-        )
-    known = sorted(set(map(normalise_name, classes or ())))
-    if classes and (unknown := [word for word in words if word not in known]):
-        problem = f"{spec.name} cannot find: {', '.join(unknown)}."
-        if len(unknown) == len(words):
-            raise UsageError(
-                f"{problem} Use an open-set detector, or choose from: {', '.join(known)}."
-            )
-        runner.say(problem)
-
-
-def _verify(
-    verify: Verify,
-    errands: list[Errand],
-    needs: Needs,
-    try_detector: Callable[[], None],
-    runner: Runner,
-    gaps: list[Gap],
-) -> tuple[dict[str, list[Clip]], int]:
-    """Each video's clips by its content id, and the number of the detector's calls."""
-    found: dict[str, list[Clip]] = {}
-
-    def collect(errand: Errand) -> bool:
-        clips = [] if errand.proposals == [] else load_clips(verify.path(errand))
-        if clips is not None:
-            found[errand.footage.video.probe.content_id] = [_placed(c, errand) for c in clips]
-        return clips is not None
-
-    missing = sorted((e for e in errands if not collect(e)), key=lambda e: -e.footage.hours)
-    if missing:
-        try_detector()
-    stage: Stage[Errand, int] = Stage(
-        "verify",
-        verify,
-        HOURS_OF_VIDEO,
-        amount=lambda errand: errand.footage.hours,
-        time_limit_s=lambda errand: 900 + 100 * 3600 * errand.footage.hours,
-        needs=needs,
-    )
-    calls, to_do = 0, sum(map(stage.amount, missing))
-    with runner.run(stage, missing, to_do, sum(map(stage.amount, errands)) - to_do) as outcomes:
-        for errand, outcome in outcomes:
-            if isinstance(outcome, Failure):
-                gaps.append(_whole_gap(errand.footage, outcome))
-            else:
-                calls += outcome
-                collect(errand)
-    return dict(sorted(found.items())), calls
-
-
-def _placed(clip: Clip, errand: Errand) -> Clip:
-    """Stored events know nothing of their file's name, so that renaming it costs nothing."""
-    recording, probe = errand.footage.video.recording, errand.footage.video.probe
-    described: dict[str, Any] = {
-        name: getattr(recording, name) for name in ("video", "turned", "subject", "age_days")
-    }
-    proposer = "tracks" if errand.proposals is None else "llm"
-    return replace(
-        clip, **described, content_id=probe.content_id, fps=clip_rate(probe), proposer=proposer
-    )

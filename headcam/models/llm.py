@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from headcam.models.llm_request import Answer, BadReplyError, Request
-from headcam.models.llm_server import Server, ServerError
+from headcam.models.llm_server import RejectedError, Server, ServerError
 from headcam.models.reply_store import Reply, ReplyStore
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
@@ -152,7 +152,7 @@ class Llm:
             attempt, error = landed.get()
             del flying[attempt.request.key]
             if isinstance(error, ServerError):
-                self._note_error(attempt.request, str(error))
+                self._note_error(attempt.request, error)
             elif error:
                 raise error
             again.append(attempt.request)
@@ -194,8 +194,11 @@ class Llm:
             completion = raw.http_response.json()
         self.record(attempt.key, completion, (attempt.request.tokens_in, attempt.most_tokens))
 
-    def _note_error(self, request: Request[Any], error: str) -> None:
-        self.errors[request.key] = error
+    def _note_error(self, request: Request[Any], error: ServerError) -> None:
+        self.errors[request.key] = str(error)
+        # Frames that a provider's filter rejects come again in each run, and must not block it.
+        if isinstance(error, RejectedError) and self.server.model in self.store.models:
+            return
         self._errors_in_a_row += 1
         if self._errors_in_a_row >= _MAX_ERRORS_IN_A_ROW:
             raise HeadcamError(

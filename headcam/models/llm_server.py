@@ -25,6 +25,10 @@ class ServerError(Exception):
     """The server gave no reply to this request. It may to others, or later."""
 
 
+class RejectedError(ServerError):
+    """The server works, and objects to this request."""
+
+
 class Server:
     def __init__(self, settings: LlmSettings) -> None:
         self.settings = settings
@@ -126,7 +130,8 @@ class Server:
             elif status in (402, 404, 405) or error.code in FATAL_CODES:
                 cure = f"It says: {said}. Check --model, --base-url and the account's credit"
             else:
-                raise ServerError(f"HTTP {status}: {said}") from error
+                kind = RejectedError if status in (400, 413, 422) else ServerError
+                raise kind(f"HTTP {status}: {said}") from error
             raise HeadcamError(f"{self.host} answered {status}. {cure}.") from error
         except ValueError as error:
             raise ServerError("the reply is not JSON") from error

@@ -32,6 +32,7 @@ class ReplyStore:
         self._places: dict[str, tuple[Path, int]] = {}
         self._lock = threading.Lock()
         self.spent, self.last_model = 0.0, ""
+        self.models: set[str] = set()
 
     def load(self) -> None:
         """Call it once, while no other run is adding the same replies."""
@@ -46,6 +47,7 @@ class ReplyStore:
     def _note(self, row: dict[str, Any], path: Path, offset: int) -> None:
         versions.require_version(path, row["format_version"], versions.REPLIES)
         self.spent, self.last_model = self.spent + row["cost"], row["model"]
+        self.models.add(row["model"])
         self._places.setdefault(row["key"], (path, offset))
 
     def get(self, key: str) -> Reply | None:

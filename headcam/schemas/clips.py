@@ -44,3 +44,12 @@ class Clip:
     turned: bool = False
     subject: str | None = None
     age_days: int | None = None
+
+
+class Gap(NamedTuple):
+    """A stretch of which the miner cannot say that nothing happened in it."""
+
+    video: str
+    start_s: float
+    end_s: float
+    problem: str

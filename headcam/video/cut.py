@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import BinaryIO
 
 import av
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
 from headcam.schemas.settings import FrameSettings
 from headcam.schemas.videos import Probe, Video
@@ -16,6 +16,8 @@ from headcam.video.picture import Renderer
 
 _PICTURE = FrameSettings(short_side=480)
 _BT709 = 1
+# Left to itself, swscale rounds down, and each conversion darkens the picture.
+EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 def clip_rate(probe: Probe) -> int:
@@ -48,6 +50,7 @@ def cut_clip(source: BinaryIO, video: Video, start_s: float, end_s: float, out: 
                 dst_colorspace=Colorspace.ITU709,
                 src_color_range=ColorRange.JPEG,
                 dst_color_range=ColorRange.MPEG,
+                interpolation=EXACT,
             )
             # A new frame, so that the source's rotation and side data stay behind.
             frame = av.VideoFrame.from_ndarray(converted.to_ndarray(), "yuv420p")
