@@ -78,7 +78,7 @@ lint: $(call installed,dev)
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations=8
 
 test-e2e: $(call installed,dev)
 	@$(MAKE) --no-print-directory -j 3 e2e-services e2e-llm e2e-label-studio

@@ -23,7 +23,7 @@ def test_the_python_examples_run(tmp_path):
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text()
+            text = (page.parent / file if file else page).read_text(errors="replace")
             headings = re.findall(r"^#+ (.*)", text.lower(), re.M)
             assert not anchor or anchor in [h.replace(" ", "-") for h in headings], (page, anchor)
 
