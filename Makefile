@@ -43,6 +43,8 @@ $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \
 		$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
 			--force-reinstall --no-deps opencv-python-headless; fi >&2
+	@# On every core, unlike pip. Some packages hold files that are not meant to compile.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
 
 demo: $(call installed,core)

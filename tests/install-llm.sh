@@ -24,7 +24,7 @@ path = pathlib.Path(sys.argv[1], "preprocessor_config.json")
 path.write_text(json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": 512}}))
 PYTHON
 # In 32 bits, which this build can hand to MKL. Its own kernels use no AVX.
-convert() { .venv/bin/python "$work"/*/vendor/llama.cpp/convert_hf_to_gguf.py "$work/model" --outtype f32 "$@" 2>"$work/log" || { cat "$work/log" >&2; exit 1; }; }
+convert() { .venv/bin/python "$work"/*/vendor/llama.cpp/convert_hf_to_gguf.py "$work/model" --outtype f32 "$@" 2>"$work/log" || { tail "$work/log" >&2; exit 1; }; }
 convert --outfile "$folder/model.gguf"
 convert --mmproj --outfile "$folder/mmproj.gguf"
 touch "$folder/done"
