@@ -134,6 +134,6 @@ def test_dark_blurred_and_unchanged_seconds_are_skipped():
 
 @pytest.mark.e2e
 def test_composed_scenes_that_were_not_used_for_tuning(real_data):
-    n = score_scenes(real_data, range(1, 224, 2))
+    n = score_scenes(real_data, range(1, 420, 2))
     assert n["found"] >= 0.9 * n["clips"] and n["found"] >= 0.85 * n["events"], n
     assert n["direction"] >= 0.95 * n["found"], n
