@@ -31,7 +31,7 @@ class Studio:
         # A redirect or a proxy would take the clips to a host that nobody agreed to.
         self._http = httpx.Client(timeout=_TIMEOUT_S, trust_env=not is_local)
         with self.errors():
-            self.client: Any = LabelStudio(  # type: ignore[no-untyped-call]
+            self.client: Any = LabelStudio(
                 base_url=self.url, api_key=token, httpx_client=self._http, follow_redirects=False
             )
 
