@@ -19,7 +19,7 @@ from headcam.schemas.settings import Location
 from headcam.shards.manifest import shard_name
 from headcam.shards.tar import END_OF_ARCHIVE, encode_record
 from headcam.storage.atomic import UNFINISHED, atomic_file, write_if_changed
-from headcam.storage.clips import read_clips
+from headcam.storage.clips import cut_clip_ids, read_clips
 from headcam.storage.csv_files import write_csv
 from headcam.storage.folders import LocalFolder
 from headcam.storage.locks import locked
@@ -58,7 +58,7 @@ def export_usable(
         if not (labels := read_labels(space)):
             raise HeadcamError(f"{space.root} has no labels. Run `headcam label pull` first.")
         ruled, known = rulings(labels), {c.clip_id: c for c in read_clips(space.known_clips)}
-        at_hand = known.keys() & {path.stem for path in space.clip_videos.glob("*.mp4")}
+        at_hand = known.keys() & cut_clip_ids(space.clip_videos)
         usable = [ruling for ruling in ruled if ruling.is_usable(rule)]
         rows = [_row(r, known[r.clip_id]) for r in usable if r.clip_id in at_hand]
 

@@ -13,7 +13,7 @@ from headcam.jobs.progress import show_progress
 from headcam.jobs.tally import Tally
 from headcam.schemas.clips import Clip
 from headcam.schemas.errors import HeadcamError
-from headcam.storage.clips import read_clips
+from headcam.storage.clips import cut_clip_ids, read_clips
 from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
 
@@ -45,7 +45,7 @@ def push_to(
             clip_id for clip_id, count in votes.items() if count >= project["maximum_annotations"]
         }
         done |= private_clips(labels)
-        cut = {path.stem for path in workspace.clip_videos.glob("*.mp4")}
+        cut = cut_clip_ids(workspace.clip_videos)
         new = [
             c
             for c in clips

@@ -12,6 +12,7 @@ from headcam.pipelines.probe_files import cannot_read
 from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.videos import Video
 from headcam.storage.atomic import atomic_file
+from headcam.storage.clips import cut_clip_ids
 from headcam.storage.folders import folder_at
 from headcam.video.container import UnreadableVideoError
 from headcam.video.cut import cut_clip
@@ -49,7 +50,7 @@ def cut_missing(
     clips: list[Clip], videos: list[Footage], folder: Path, runner: Runner
 ) -> Iterator[Gap]:
     sources = {footage.video.probe.content_id: footage for footage in videos}
-    present = {path.stem for path in folder.glob("*.mp4")}
+    present = cut_clip_ids(folder)
     orders = [
         _Order(
             sources[clip.content_id].root, sources[clip.content_id].video, replace(clip, track=())

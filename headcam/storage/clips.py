@@ -36,3 +36,8 @@ def read_clips(path: Path) -> list[Clip]:
 def write_clips(path: Path, clips: Iterable[Clip]) -> None:
     rows = [vars(clip) | {"track": [s._asdict() for s in clip.track]} for clip in clips]
     write_if_changed(path, table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
+
+
+def cut_clip_ids(folder: Path) -> set[str]:
+    """The clips that have a video in the folder."""
+    return {path.stem for path in folder.glob("*.mp4")}
