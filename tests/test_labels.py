@@ -289,3 +289,25 @@ def test_steps_out_of_order(stories):
     assert "Run `headcam mine` first" in cli("label", "serve", "-w", stories, expect=1).stderr
     assert "headcam label serve" in cli("label", "pull", "-w", stories, expect=2).stderr
     assert "headcam label pull" in cli("label", "export", "-w", stories, expect=1).stderr
+
+
+@pytest.mark.parametrize("first", ["file", "server"])
+@pytest.mark.parametrize("later", ["file", "server"])
+def test_only_the_server_lifts_a_private_flag_and_only_its_own(space, first, later):
+    def label(source, day, private):
+        times = {"created_at": "2025-01-01T00:00:00Z", "updated_at": f"2025-01-0{day}T00:00:00Z"}
+        task = "project/1" * (source == "server")
+        return Label("c1", "x", **GOOD, private=private, annotation_id="1", task=task, **times)
+
+    merge_labels(space, [label("server", 1, False)])
+    merge_labels(space, [label(first, 2, True)])
+    (ruling,) = rulings(merge_labels(space, [label(later, 3, False)]).labels)
+    assert ruling.private == ((first, later) != ("server", "server")) and len(ruling.votes) == 1
+
+
+def test_another_file_of_the_same_name_keeps_a_private_flag(space, clips, tmp_path):
+    for private in (1, 0):
+        row = f"{clips[0].clip_id},{','.join(GOOD.values())},{private}"
+        (tmp_path / "labels.csv").write_text(f"{HEADER},private\n{row}")
+        pull_labels(space.root, file=tmp_path / "labels.csv")
+        assert label_stats(space.root).private == 1

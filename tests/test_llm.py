@@ -223,6 +223,11 @@ def test_a_batch_is_collected_after_a_restart(ask, server, monkeypatch):
     assert (len(server.batches), len(server.chats)) == (1, 5)
 
 
+def test_a_malformed_line_of_a_batch_is_asked_again(ask, server):
+    server.fault = lambda body, number: number == 1 and {"choices": []}
+    assert ask(3, batch=True) == list(range(3)) and len(server.chats) == 4
+
+
 def fail_batch(batch, lines, code):
     batch.update(status="failed", errors={"data": [{"code": code, "message": code}]})
     lines.clear()

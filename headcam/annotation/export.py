@@ -14,7 +14,7 @@ from headcam.annotation.voting import Ruling, rulings
 from headcam.schemas import versions
 from headcam.schemas.clips import Clip
 from headcam.schemas.errors import HeadcamError
-from headcam.schemas.labels import NO_DIRECTION, QUESTIONS, UsableRule
+from headcam.schemas.labels import QUESTIONS, UsableRule
 from headcam.schemas.settings import Location
 from headcam.shards.manifest import shard_name
 from headcam.shards.tar import END_OF_ARCHIVE, encode_record
@@ -88,12 +88,10 @@ def withdraw_from_export(workspace: Workspace, private: set[str]) -> None:
 
 
 def _row(ruling: Ruling, clip: Clip) -> dict[str, Any]:
-    # A person's direction goes before the tracker's. Where people are tied, there is none.
-    direction = ruling.answer("direction") if ruling.leaders["direction"] else clip.direction
     row = vars(clip) | {question: ruling.answer(question) for question in QUESTIONS}
     row |= {
         "recording": clip.content_id[:16],
-        "direction": None if direction == NO_DIRECTION else direction,
+        "direction": ruling.direction_of(clip),
         "duration_s": round(clip.end_s - clip.start_s, 3),
         "event_s": round(clip.event_s - clip.start_s, 3),
         "votes": len(ruling.votes),

@@ -13,7 +13,7 @@ from headcam.annotation.reading import labels_in_task, read_label_file
 from headcam.annotation.server import Credentials, OwnServer
 from headcam.annotation.store import merge_labels
 from headcam.annotation.studio import Studio, connect, own_studio
-from headcam.annotation.voting import private_clips, rulings
+from headcam.annotation.voting import private_clips, rulings, ties_in
 from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.schemas.labels import Label, StudioSettings
 from headcam.schemas.settings import Location, require_range
@@ -132,12 +132,7 @@ def _keep(
 ) -> PullSummary:
     added, changed, labels = merge_labels(space, news, whole_tasks)
     withdraw_from_export(space, private_clips(labels))
-    ties = [
-        (ruling.clip_id, question, " / ".join(answers))
-        for ruling in rulings(labels)
-        for question, answers in ruling.leaders.items()
-        if len(answers) > 1
-    ]
+    ties = [(t.clip_id, t.question, " / ".join(t.answers)) for t in ties_in(rulings(labels))]
     write_csv(space.labels / "ties.csv", ("clip_id", "question", "answers"), ties)
     counts = Counter(label.status for label in labels)
     return PullSummary(

@@ -8,19 +8,12 @@ from headcam.annotation.agreement import krippendorff_alpha
 from headcam.annotation.page import SEPARATOR, suggestions
 from headcam.annotation.reading import read_label_file
 from headcam.annotation.store import read_labels
-from headcam.annotation.voting import Ruling, private_clips, rulings
+from headcam.annotation.voting import Ruling, Tie, private_clips, rulings, ties_in
 from headcam.schemas.clips import Clip
 from headcam.schemas.labels import ANSWERS, QUESTIONS, UsableRule
 from headcam.schemas.settings import Location, require_range
 from headcam.storage.clips import read_clips
 from headcam.storage.workspace import Workspace
-
-
-@dataclass(frozen=True)
-class Tie:
-    clip_id: str
-    question: str
-    answers: list[str]
 
 
 @dataclass(frozen=True)
@@ -93,7 +86,7 @@ def label_stats(
         len(ruled),
         usable,
         **{question: table(question) for question in QUESTIONS},
-        ties=[Tie(r.clip_id, q, a) for r in ruled for q, a in r.leaders.items() if len(a) > 1],
+        ties=ties_in(ruled),
         wrong_object=sum(ruling.wrong_object for ruling in ruled),
         private=len(private_clips(labels)),
         funnel=funnel,

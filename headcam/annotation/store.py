@@ -9,11 +9,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from headcam.schemas import versions
-from headcam.schemas.errors import HeadcamError
 from headcam.schemas.labels import QUESTIONS, Label
 from headcam.storage.atomic import atomic_file
 from headcam.storage.locks import locked
-from headcam.storage.tables import arrow_type, load_table, table_bytes, versioned_schema
+from headcam.storage.tables import arrow_type, kept_rows, table_bytes, versioned_schema
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(versions.LABELS, **{f.name: arrow_type(f.type) for f in fields(Label)})
@@ -27,13 +26,8 @@ class Changes(NamedTuple):
 
 
 def read_labels(workspace: Workspace) -> list[Label]:
-    path = workspace.label_table
-    table = load_table(path, SCHEMA)
-    if table is None and path.exists():
-        raise HeadcamError(
-            f"{path} is damaged. Restore it from a copy, or move it away and pull again."
-        )
-    return [] if table is None else [Label(**row) for row in table.to_pylist()]
+    rows = kept_rows(workspace.label_table, SCHEMA, "move it away and pull again")
+    return [Label(**row) for row in rows]
 
 
 def votes_of(labels: Iterable[Label]) -> list[Label]:
@@ -52,6 +46,7 @@ def merge_labels(
     with locked(workspace.bookkeeping / "labels.lock"):
         before = read_labels(workspace)
         labels, confirmed = list(before), set()
+        flagged, flags = {x.clip_id for x in before if x.status == "flagged"}, []
         places: dict[tuple[str, str], list[int]] = {}
         for place, label in enumerate(labels):
             places.setdefault(_key(label), []).append(place)
@@ -63,14 +58,19 @@ def merge_labels(
                 labels.append(new)
             labels[place] = _newer(labels[place], new)
             confirmed.add(place)
+            if new.private and not new.task and new.clip_id not in flagged:
+                # A row of its own, which no later file or edit on a server replaces.
+                flagged.add(new.clip_id)
+                flags.append(Label(new.clip_id, status="flagged", private=True))
         for place, label in enumerate(labels):
             if label.task in whole_tasks and place not in confirmed:
                 labels[place] = replace(label, status="deleted")
+        added, labels = len(labels) - len(before), labels + flags
         if labels != before:
             with atomic_file(workspace.label_table, durable=True) as file:
                 file.write(table_bytes(pa.Table.from_pylist(list(map(vars, labels)), SCHEMA)))
     changed = sum(old != new for old, new in zip(before, labels, strict=False))
-    return Changes(len(labels) - len(before), changed, labels)
+    return Changes(added, changed, labels)
 
 
 def _key(label: Label) -> tuple[str, str]:
@@ -92,7 +92,8 @@ def _newer(old: Label, new: Label) -> Label:
     if old.status == "deleted" or (old_time and new_time and new_time < old_time):
         return old
     known = ("author", "task", "created_at", "updated_at", "suggestion") if old.task else ()
-    return replace(new, **{name: getattr(old, name) for name in known})
+    kept = {name: getattr(old, name) for name in known}
+    return replace(new, **kept, private=old.private or new.private)
 
 
 def _moment(text: str) -> datetime | None:

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headcam.annotation.store import votes_of
-from headcam.schemas.labels import ANSWERS, QUESTIONS, Label, UsableRule
+from headcam.schemas.clips import Clip
+from headcam.schemas.labels import ANSWERS, NO_DIRECTION, QUESTIONS, Label, UsableRule
+
+
+@dataclass(frozen=True)
+class Tie:
+    clip_id: str
+    question: str
+    answers: list[str]
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,11 @@ class Ruling:
 
     def answer(self, question: str) -> str | None:
         return self.leaders[question][0] if len(self.leaders[question]) == 1 else None
+
+    def direction_of(self, clip: Clip) -> str | None:
+        """A person's direction goes before the tracker's. Where people are tied, there is none."""
+        direction = self.answer("direction") if self.leaders["direction"] else clip.direction
+        return None if direction == NO_DIRECTION else direction
 
     def is_usable(self, rule: UsableRule) -> bool:
         """A tie is no obstacle if each of its answers would do."""
@@ -47,6 +60,10 @@ def rulings(labels: Sequence[Label]) -> list[Ruling]:
         )
         for clip_id, votes in sorted(by_clip.items())
     ]
+
+
+def ties_in(ruled: Sequence[Ruling]) -> list[Tie]:
+    return [Tie(r.clip_id, q, a) for r in ruled for q, a in r.leaders.items() if len(a) > 1]
 
 
 def _leaders(votes: list[Label], question: str) -> list[str]:

@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 
 import numpy as np
 import simplejpeg
-import xxhash
 from numpy.typing import NDArray
 
 from headcam.pipelines.extract import plan_pieces
@@ -17,7 +16,7 @@ from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.settings import FrameSettings, Source
 from headcam.schemas.videos import Video
 from headcam.storage.catalog import read_videos
-from headcam.storage.frame_store import DamagedUnitError, FrameStore, StoredPiece
+from headcam.storage.frame_store import DamagedUnitError, FrameStore, StoredPiece, read_jpeg
 from headcam.storage.workspace import Workspace
 
 FPS = 5
@@ -71,14 +70,11 @@ class Footage:
 
 def _jpg(store: FrameStore, rows: NDArray[np.void], units: NDArray[np.str_], frame: int) -> bytes:
     _, offset, size, checksum = rows[frame].tolist()
-    file = store.open_jpegs(str(units[frame]))
+    file = store.open_jpegs(unit := str(units[frame]))
     try:
-        jpg = os.pread(file, size, offset)
+        return read_jpeg(file, unit, offset, size, checksum)
     finally:
         os.close(file)
-    if xxhash.xxh3_64_intdigest(jpg) != checksum:
-        raise DamagedUnitError(str(units[frame]))
-    return jpg
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
 
 from headcam.models.detector import Detection, DetectorSpec, Image
-from headcam.schemas.errors import HeadcamError
+from headcam.schemas.errors import HeadcamError, UsageError
 
 _DETR_SIZE = 256  # that of stored frames; its usual 800 takes seven times as long
 _WORDS_IN_A_PROMPT = 40  # Grounding DINO reads 256 tokens
@@ -47,6 +47,8 @@ class HubDetector:
         self.confidence = 0.2 if self._is_owl else 0.35 if is_open else 0.8
         size = spec.size or (None if is_open else _DETR_SIZE)
         usual = getattr(self._processor, "image_processor", self._processor).size
+        if spec.size and not usual.get("shortest_edge"):
+            raise UsageError(f"{spec.name} sees one size only. Drop --detector-size.")
         edges = {"shortest_edge": size, "longest_edge": 4 * (size or 0)}
         self._resize = {"size": edges} if size and usual.get("shortest_edge") else {}
 

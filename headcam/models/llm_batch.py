@@ -15,6 +15,7 @@ from typing import Any, Final
 from headcam.models.llm import Failed, Llm, Try
 from headcam.models.llm_request import Request
 from headcam.models.llm_server import FATAL_CODES, ServerError
+from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.storage.atomic import atomic_file
 
@@ -35,13 +36,20 @@ class _Order:
     worst_cost: float
     created_at: float
     batch_id: str | None = None
+    format_version: int = versions.REPLIES
+
+
+def _read_order(path: Path) -> _Order:
+    fields = json.loads(path.read_bytes())
+    versions.require_version(path, fields["format_version"], versions.REPLIES)
+    return _Order(**fields)
 
 
 class Batches:
     def __init__(self, llm: Llm, say: Callable[[str], None]) -> None:
         self._llm, self._server, self._say = llm, llm.server, say
         self._folder = llm.store.folder / "batches"
-        notes = (_Order(**json.loads(path.read_bytes())) for path in self._folder.glob("*.json"))
+        notes = map(_read_order, self._folder.glob("*.json"))
         self._open = [
             n for n in notes if (n.url, n.model) == (self._server.url, self._server.model)
         ]
@@ -150,7 +158,8 @@ class Batches:
         before = self._llm.usage.requests
         for file in files:
             for line in client.files.content(file).content.splitlines():
-                with suppress(ValueError, LookupError, TypeError):  # its request is sent again
+                # The request of a malformed line is sent again.
+                with suppress(ValueError, LookupError, TypeError, AttributeError, ServerError):
                     errors += self._store(order, json.loads(line))
         self._path(order).unlink()
         self._open.remove(order)

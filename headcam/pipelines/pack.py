@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from headcam.jobs.runner import Runner
@@ -22,7 +21,7 @@ from headcam.shards.layout import microseconds, shard_bounds, shuffle_ranks
 from headcam.shards.staging import Staging
 from headcam.shards.tar import META_FIELDS, OVERHEAD_BYTES
 from headcam.storage.folders import Folder
-from headcam.storage.frame_store import FRAME, DamagedUnitError, FrameStore, StoredPiece
+from headcam.storage.frame_store import FRAME, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
 
 _ROW = np.dtype([*FRAME.descr, ("unit", "i4"), ("video", "i4")])
 _MAX_OPEN_FILES = 128
@@ -76,9 +75,7 @@ class WriteShard:
                 if len(files) >= _MAX_OPEN_FILES:
                     os.close(files.popitem()[1])
                 files[unit] = self.store.open_jpegs(unit)
-            jpg = os.pread(files[unit], size, offset)
-            if xxhash.xxh3_64_intdigest(jpg) != checksum:
-                raise DamagedUnitError(unit)
+            jpg = read_jpeg(files[unit], unit, offset, size, checksum)
             yield (
                 video.key_start + str(stamp).zfill(TIME_DIGITS),
                 jpg,

@@ -32,7 +32,7 @@ class Label:
     clip_id: str
     author: str = ""
     status: str = "submitted"
-    """Or `skipped`, or `deleted` once it is gone from its task. Only the first kind votes."""
+    """The only kind that votes. Or `skipped`, `deleted`, or `flagged` for a file's private flag."""
     camera_stability: str | None = None
     occlusion_type: str | None = None
     scene_visibility: str | None = None

@@ -3,34 +3,31 @@
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from headcam.schemas import versions
 from headcam.schemas.clips import Clip, Sighting
-from headcam.schemas.errors import HeadcamError
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.tables import arrow_type, load_table, table_bytes, versioned_schema
+from headcam.storage.tables import arrow_type, kept_rows, load_table, table_bytes, versioned_schema
 
 SCHEMA = versioned_schema(versions.CLIPS, **{f.name: arrow_type(f.type) for f in fields(Clip)})
 
 
 def load_clips(path: Path) -> list[Clip] | None:
     """None if the file is missing or damaged."""
-    if (table := load_table(path, SCHEMA)) is None:
-        return None
-    rows = table.to_pylist()
-    return [Clip(**row | {"track": tuple(Sighting(**s) for s in row["track"])}) for row in rows]
+    table = load_table(path, SCHEMA)
+    return None if table is None else list(map(_clip, table.to_pylist()))
 
 
 def read_clips(path: Path) -> list[Clip]:
     """Empty if the file is missing."""
-    clips = load_clips(path)
-    if clips is None and path.exists():
-        raise HeadcamError(
-            f"{path} is damaged. Restore it from a copy, or delete it and run `headcam mine` again."
-        )
-    return clips or []
+    return list(map(_clip, kept_rows(path, SCHEMA, "delete it and run `headcam mine` again")))
+
+
+def _clip(row: dict[str, Any]) -> Clip:
+    return Clip(**row | {"track": tuple(Sighting(**sighting) for sighting in row["track"])})
 
 
 def write_clips(path: Path, clips: Iterable[Clip]) -> None:

@@ -54,6 +54,14 @@ class DamagedUnitError(Exception):
     """A stored unit is not as it was written. The argument is its name."""
 
 
+def read_jpeg(file: int, unit: str, offset: int, size: int, checksum: int) -> bytes:
+    """`file` is from `FrameStore.open_jpegs`."""
+    jpg = os.pread(file, size, offset)
+    if xxhash.xxh3_64_intdigest(jpg) != checksum:
+        raise DamagedUnitError(unit)
+    return jpg
+
+
 class UnitWriter:
     def __init__(self, name: str, jpegs: BinaryIO) -> None:
         self._name, self._jpegs = name, jpegs

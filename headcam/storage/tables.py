@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from headcam.schemas.errors import HeadcamError
 from headcam.schemas.versions import require_version
 from headcam.storage.atomic import write_if_changed
 
@@ -72,6 +73,14 @@ def numpy_column(numbers: pa.ChunkedArray) -> NDArray[Any]:
 def load_table(path: Path, schema: pa.Schema) -> pa.Table | None:
     """None if it is missing or damaged, which for a cache is the same."""
     return read_table(path.read_bytes(), schema, path) if path.exists() else None
+
+
+def kept_rows(path: Path, schema: pa.Schema, cure: str) -> list[dict[str, Any]]:
+    """Of a table that is no cache: none if it is missing, and an error if it is damaged."""
+    table = load_table(path, schema)
+    if table is None and path.exists():
+        raise HeadcamError(f"{path} is damaged. Restore it from a copy, or {cure}.")
+    return [] if table is None else list(table.to_pylist())
 
 
 def save_table(path: Path, columns: Mapping[str, Any], schema: pa.Schema) -> None:
