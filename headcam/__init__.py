@@ -26,10 +26,14 @@ if TYPE_CHECKING:
     from headcam.schemas.mining import MineSettings as MineSettings
     from headcam.schemas.settings import FrameSettings as FrameSettings
     from headcam.schemas.settings import Source as Source
+    from headcam.schemas.tasks import TaskSettings as TaskSettings
     from headcam.shards.shard_set import Sample as Sample
     from headcam.shards.shard_set import ShardSet as ShardSet
     from headcam.shards.stream import Batch as Batch
     from headcam.shards.stream import FrameStream as FrameStream
+    from headcam.tasks.build import build_tasks as build_tasks
+    from headcam.tasks.run import run_tasks as run_tasks
+    from headcam.tasks.score import score_tasks as score_tasks
     from headcam.training.augment import MultiCrop as MultiCrop
     from headcam.training.augment import normalise as normalise
     from headcam.training.data import measure_input as measure_input
@@ -50,7 +54,9 @@ _HOMES = {
     "ShardSet": "shards.shard_set",
     "Source": "schemas.settings",
     "StudioSettings": "schemas.labels",
+    "TaskSettings": "schemas.tasks",
     "UsableRule": "schemas.labels",
+    "build_tasks": "tasks.build",
     "estimate_mining": "mining.mine",
     "export_usable": "annotation.export",
     "label_stats": "annotation.stats",
@@ -61,6 +67,8 @@ _HOMES = {
     "plan_clean": "pipelines.clean",
     "pull_labels": "annotation.session",
     "push_clips": "annotation.session",
+    "run_tasks": "tasks.run",
+    "score_tasks": "tasks.score",
     "serve_labelling": "annotation.session",
     "submit": "jobs.slurm",
     "train": "training.loop",

@@ -89,7 +89,7 @@ def test_grounding_dino_gives_each_box_one_of_the_words(tmp_path):
 
 
 def test_a_folder_that_is_no_detector_is_explained(tmp_path):
-    with pytest.raises(HeadcamError, match="Cannot load the detector"):
+    with pytest.raises(HeadcamError, match=r"Cannot load .* --detector"):
         DetectorSpec(str(tmp_path), None, "cpu").load()
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from headcam.annotation.export import withdraw_from_export
+from headcam.annotation.private import withdraw_private
 from headcam.annotation.push import PushSummary, push_to
 from headcam.annotation.reading import labels_in_task, read_label_file
 from headcam.annotation.server import Credentials, OwnServer
 from headcam.annotation.store import merge_labels
 from headcam.annotation.studio import Studio, connect, own_studio
-from headcam.annotation.voting import private_clips, rulings, ties_in
+from headcam.annotation.voting import rulings, ties_in
 from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.schemas.labels import Label, StudioSettings
 from headcam.schemas.settings import Location, require_range
@@ -131,7 +131,7 @@ def _keep(
     space: Workspace, news: Iterable[Label], whole_tasks: Collection[str] = ()
 ) -> PullSummary:
     added, changed, labels = merge_labels(space, news, whole_tasks)
-    withdraw_from_export(space, private_clips(labels))
+    withdraw_private(space)
     ties = [(t.clip_id, t.question, " / ".join(t.answers)) for t in ties_in(rulings(labels))]
     write_csv(space.labels / "ties.csv", ("clip_id", "question", "answers"), ties)
     counts = Counter(label.status for label in labels)

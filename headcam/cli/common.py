@@ -24,6 +24,10 @@ EngineOption = Annotated[
 WorkersOption = Annotated[
     int | None, typer.Option(help="Workers at once.", show_default="one for each core")
 ]
+ChildOption = Annotated[str | None, typer.Option(help="SAYCam: S, A, Y or SAY.")]
+ObjectsOption = Annotated[
+    str | None, typer.Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
+]
 
 _MAX_LISTED = 10
 
@@ -59,6 +63,13 @@ def listed(problems: Sequence[tuple[str, str]]) -> Iterator[str]:
     yield from (f"  {file}: {problem}" for file, problem in problems[:_MAX_LISTED])
     if len(problems) > _MAX_LISTED:
         yield f"  … and {len(problems) - _MAX_LISTED} more"
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *others in rows:
+        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
 
 
 def printable(text: str) -> str:

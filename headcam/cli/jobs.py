@@ -136,4 +136,7 @@ def _parse(context: typer.Context, command: list[str]) -> dict[str, Any]:
     commands = {name: c for name, c in root.command.commands.items() if name != "submit"}  # type: ignore[attr-defined]
     if not command or command[0] not in commands:
         raise UsageError(f"Give a command to submit, one of: {', '.join(commands)}.")
-    return dict(commands[command[0]].make_context(command[0], command[1:], parent=root).params)
+    found, arguments = commands[command[0]], command[1:]
+    if arguments and arguments[0] in getattr(found, "commands", ()):  # as in `tasks build`
+        found, arguments = found.commands[arguments[0]], arguments[1:]
+    return dict(found.make_context(command[0], arguments, parent=root).params)

@@ -127,6 +127,7 @@ def export(
     lines = [f"Exported {made.clips:,} usable clip(s) to {short(made.path)}."]
     if made.missing:
         lines.append(f"{len(made.missing):,} more have no video here, such as {made.missing[0]}.")
+    lines.append(f"Next: headcam tasks build -w {short(workspace)}")
     report(as_json, asdict(made), lines)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import jobs, label, mine, shards, train
+from headcam.cli import jobs, label, mine, shards, tasks, train
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -28,6 +28,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(label.app, name="label")
+app.add_typer(tasks.app, name="tasks")
 app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)
 
 

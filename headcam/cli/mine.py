@@ -9,9 +9,12 @@ import typer
 from typer import Option
 
 import headcam
+from headcam.cli import llm_options
 from headcam.cli.common import (
+    ChildOption,
     EngineOption,
     JsonOption,
+    ObjectsOption,
     WorkersOption,
     WorkspaceOption,
     clear_errors,
@@ -31,10 +34,8 @@ def mine(
     proposer: Annotated[
         Proposer, Option(help="Who finds events: an LLM, or the detector alone at no cost.")
     ] = MineSettings.proposer,
-    objects: Annotated[
-        str | None, Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
-    ] = None,
-    child: Annotated[str | None, Option(help="SAYCam: S, A, Y or SAY.")] = None,
+    objects: ObjectsOption = None,
+    child: ChildOption = None,
     detector: Annotated[
         str, Option(help="YOLOE weights or a transformers detector, by name or path.")
     ] = MineSettings.detector,
@@ -42,29 +43,19 @@ def mine(
     confidence: Annotated[float | None, Option(help="The score of a sure detection.")] = None,
     device: Annotated[Device, Option(help="For the detector.")] = MineSettings.device,
     gone: Annotated[float, Option(help="Seconds that it must stay gone.")] = MineSettings.gone_s,
-    base_url: Annotated[
-        str | None, Option(help="An OpenAI-compatible server.", show_default="OpenAI")
-    ] = None,
+    base_url: llm_options.BaseUrl = None,
     model: Annotated[str | None, Option(help="The LLM, which must take images.")] = None,
-    allow_remote: Annotated[
-        bool, Option("--allow-remote", help="Let frames and captions leave this machine.")
-    ] = False,
+    allow_remote: llm_options.AllowRemote = False,
     prompts: Annotated[
         str | None, Option(metavar="DIR", help="Your own describe.txt or propose.txt.")
     ] = None,
     frames_per_request: int = MineSettings.frames_per_request,
-    concurrency: Annotated[int, Option(help="Requests at once.")] = LlmSettings.concurrency,
-    timeout: Annotated[float, Option(help="Seconds for a request.")] = LlmSettings.timeout_s,
-    batch: Annotated[bool, Option("--batch", help="Use the Batch API, at half price.")] = False,
-    budget: Annotated[
-        float | None, Option(help="Dollars, for all the replies in the workspace.")
-    ] = None,
-    prices: Annotated[
-        tuple[float, float] | None, Option(metavar="IN OUT", help="Dollars a million tokens.")
-    ] = None,
-    retry_failed: Annotated[
-        bool, Option("--retry-failed", help="Ask again where replies were unusable.")
-    ] = False,
+    concurrency: llm_options.Concurrency = LlmSettings.concurrency,
+    timeout: llm_options.Timeout = LlmSettings.timeout_s,
+    batch: llm_options.Batch = False,
+    budget: llm_options.Budget = None,
+    prices: llm_options.Prices = None,
+    retry_failed: llm_options.RetryFailed = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only estimate requests, tokens and cost.")
     ] = False,

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import headcam
 from headcam.cli.common import (
+    ChildOption,
     EngineOption,
     JsonOption,
     WorkersOption,
@@ -34,7 +35,7 @@ def shards(
     ],
     dataset: Annotated[Dataset, Option(help="How the files are named and described.")],
     workspace: WorkspaceOption = "workspace",
-    child: Annotated[str | None, Option(help="SAYCam: S, A, Y or SAY.")] = None,
+    child: ChildOption = None,
     name: Annotated[
         str | None, Option(help="The shard set's name.", show_default="the child, else the dataset")
     ] = None,

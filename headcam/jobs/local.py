@@ -104,6 +104,10 @@ def usable_cores() -> int:
     return cores
 
 
+def wants_gpu(device: str) -> bool:
+    return device == "cuda" or (device == "auto" and bool(visible_gpus()))
+
+
 def visible_gpus() -> list[str]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]

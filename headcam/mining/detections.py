@@ -1,7 +1,9 @@
 """A video's detections: the detector looks at each frame once, and all that it finds is kept."""
 
+import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +13,7 @@ from headcam.mining.words import normalise_name
 from headcam.models.detector import Detection, DetectorSpec
 from headcam.schemas import versions
 from headcam.schemas.fingerprint import fingerprint
+from headcam.storage.atomic import write_if_changed
 from headcam.storage.tables import load_table, save_table, versioned_schema
 from headcam.storage.workspace import Workspace
 
@@ -27,7 +30,24 @@ UNSURE_SHARE = 0.4
 """Detections are kept down to this share of the score that counts as sure."""
 _SAVE_EVERY_S = 20
 _GPU_BATCH = 16
+_NOTE = "detector.json"
 _NOTHING: list[Any] = [(None, None, None)]
+
+
+def note_detector(workspace: Workspace, spec: DetectorSpec, confidence: float | None) -> None:
+    """The benchmark takes the same one, and so finds most of its detections stored."""
+    noted = {"format_version": versions.MINING, "name": spec.name, "size": spec.size}
+    noted["confidence"] = confidence
+    write_if_changed(workspace.mining / _NOTE, json.dumps(noted).encode())
+
+
+def noted_detector(workspace: Workspace) -> tuple[str, int | None, float | None] | None:
+    """Its name, size and confidence."""
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        noted = json.loads((workspace.mining / _NOTE).read_bytes())
+        versions.require_version(workspace.mining / _NOTE, noted["format_version"], versions.MINING)
+        return noted["name"], noted["size"], noted["confidence"]
+    return None
 
 
 class Detections:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from headcam.jobs.job import open_job
-from headcam.jobs.local import visible_gpus
-from headcam.jobs.stage import Needs
 from headcam.mining.ask import Asker
 from headcam.mining.cutting import cut_missing
+from headcam.mining.detections import note_detector
 from headcam.mining.footage import damage_as, stored_footage
 from headcam.mining.identity import with_ids
 from headcam.mining.prompt_files import read_prompts
@@ -68,18 +67,14 @@ def mine(
     asker = _asker(space, settings, llm) if settings.proposer == "llm" else None
     if asker:
         asker.llm.server.require_consent()
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and bool(visible_gpus()))
-    spec = DetectorSpec.named(
-        settings.detector, settings.detector_size, "cuda" if on_gpu else "cpu"
-    )
+    spec = DetectorSpec.named(settings.detector, settings.detector_size, settings.device)
     chosen = settings.objects and normalise_words(settings.objects)
     verify = Verify(space, spec, chosen or toddler_nouns(), settings.confidence, settings.gone_s)
-    needs = Needs(gpus=0.25 * on_gpu)  # tracking takes a core's time between the calls
 
     with open_job(space, "mine", [], engine, workers, progress) as runner:
         videos = stored_footage(space, settings.child)
         earlier, known = read_clips(space.candidates), read_clips(space.known_clips)
-        try_detector = cache(partial(load_detector_once, spec, chosen or (), needs, runner))
+        try_detector = cache(partial(load_detector_once, spec, chosen or (), runner))
         errands = [Errand(footage, None) for footage in videos]
         gaps: list[Gap] = []
         if asker:
@@ -95,13 +90,15 @@ def mine(
                 for footage in videos
                 if (proposals := answers.proposals.get(footage.video.probe.content_id)) is not None
             ]
-        found, calls = verify_missing(verify, errands, needs, try_detector, runner, gaps)
+        found, calls = verify_missing(verify, errands, try_detector, runner, gaps)
 
         clips = list(with_ids((c for each in found.values() for c in each), known))
         verified = [clip for clip in clips if clip.verified]
         write_clips(space.known_clips, {c.clip_id: c for c in (*known, *verified)}.values())
         table = [clip for clip in earlier if clip.content_id not in found] + clips
         write_clips(space.candidates, sorted(table, key=lambda clip: (-clip.score, clip.clip_id)))
+        if found:
+            note_detector(space, spec, settings.confidence)
         gaps += cut_missing(verified, videos, space.clip_videos, runner)
         write_csv(space.clips / "problems.csv", Gap._fields, sorted(gaps))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from headcam.jobs.progress import HOURS_OF_VIDEO
 from headcam.jobs.runner import Runner
-from headcam.jobs.stage import Failure, Needs, Stage, UnitError
+from headcam.jobs.stage import Failure, Stage, UnitError
 from headcam.mining.footage import Footage, damage_as
 from headcam.mining.survey import survey_path, surveyed
 from headcam.mining.verify import Errand, Verify
@@ -54,12 +54,10 @@ def _classes_of(spec: DetectorSpec) -> Sequence[str] | None:
     return spec.load().classes
 
 
-def load_detector_once(
-    spec: DetectorSpec, words: Sequence[str], needs: Needs, runner: Runner
-) -> None:
+def load_detector_once(spec: DetectorSpec, words: Sequence[str], runner: Runner) -> None:
     """One worker loads it first, so that weights are downloaded once and a mistake shows early."""
     spec.require_installed()
-    stage = Stage("load", _classes_of, "detectors", lambda _: 1, lambda _: 3600, needs=needs)
+    stage = Stage("load", _classes_of, "detectors", lambda _: 1, lambda _: 3600, needs=spec.needs)
     with runner.run(stage, [spec], 1) as outcomes:
         ((_, classes),) = outcomes
     if isinstance(classes, Failure):
@@ -79,7 +77,6 @@ def load_detector_once(
 def verify_missing(
     verify: Verify,
     errands: list[Errand],
-    needs: Needs,
     try_detector: Callable[[], None],
     runner: Runner,
     gaps: list[Gap],
@@ -102,7 +99,7 @@ def verify_missing(
         HOURS_OF_VIDEO,
         amount=lambda errand: errand.footage.hours,
         time_limit_s=lambda errand: 900 + 100 * 3600 * errand.footage.hours,
-        needs=needs,
+        needs=verify.spec.needs,
     )
     calls, to_do = 0, sum(map(stage.amount, missing))
     with runner.run(stage, missing, to_do, sum(map(stage.amount, errands)) - to_do) as outcomes:

@@ -1,8 +1,6 @@
 """The small interface that all detectors share, and the choice among them."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headcam import privacy
+from headcam.jobs.local import wants_gpu
+from headcam.jobs.stage import Needs
+from headcam.models.weights import identity, located
 from headcam.schemas.errors import require_extra
 from headcam.schemas.fingerprint import fingerprint
 
@@ -48,18 +49,15 @@ class DetectorSpec:
 
     @classmethod
     def named(cls, name: str, size: int | None, device: str) -> "DetectorSpec":
-        """Workers on a cluster have another working directory."""
-        path = Path(name).expanduser()
-        return cls(str(path.absolute()) if os.path.exists(path) else name, size, device)
+        return cls(located(name), size, "cuda" if wants_gpu(device) else "cpu")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(gpus=0.25 * (self.device == "cuda"))  # much of a worker's time is the CPU's
 
     @cached_property
     def fingerprint(self) -> str:
-        """Weights on disk count by their files, so that new ones are not taken for the old."""
-        path, files = Path(self.name), []
-        with suppress(OSError):
-            members = sorted(path.iterdir()) if path.is_dir() else [path]
-            files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in members]
-        return fingerprint(files or self.name, self.size)
+        return fingerprint(identity(self.name), self.size)
 
     def load(self) -> Detector:
         return _load(self)

@@ -4,22 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
 
 from headcam.models.detector import Detection, DetectorSpec, Image
-from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.models.weights import from_hub
+from headcam.schemas.errors import UsageError
 
 _DETR_SIZE = 256  # that of stored frames; its usual 800 takes seven times as long
 _WORDS_IN_A_PROMPT = 40  # Grounding DINO reads 256 tokens
 
 
-def _load(name: str, local_files_only: bool) -> tuple[Any, Any, bool]:
+def _load(hub: Any, name: str, options: dict[str, Any]) -> tuple[Any, Any, bool]:
     """The model, its processor, and whether it takes any word."""
-    hub: Any = transformers
-    hub.logging.set_verbosity_error()
-    hub.logging.disable_progress_bar()
-    options = {"local_files_only": local_files_only, "trust_remote_code": False}
     config = hub.AutoConfig.from_pretrained(name, **options)
     if is_open := type(config) in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING:
         models, processors = hub.AutoModelForZeroShotObjectDetection, hub.AutoProcessor
@@ -31,16 +27,8 @@ def _load(name: str, local_files_only: bool) -> tuple[Any, Any, bool]:
 
 class HubDetector:
     def __init__(self, spec: DetectorSpec) -> None:
-        try:
-            try:  # a model that is at hand needs no call to the hub
-                model, self._processor, is_open = _load(spec.name, local_files_only=True)
-            except OSError:
-                model, self._processor, is_open = _load(spec.name, local_files_only=False)
-        except (OSError, ValueError) as error:
-            raise HeadcamError(
-                f"Cannot load the detector {spec.name}: {str(error).splitlines()[0][:300]} "
-                "Give --detector YOLOE weights, or a transformers detector by name or as a folder."
-            ) from error
+        cure = "Give --detector YOLOE weights, or a transformers detector by name or as a folder."
+        model, self._processor, is_open = from_hub(_load, spec.name, cure)
         self._model, config = model.to(spec.device).eval(), model.config
         self._is_owl = config.model_type.startswith("owl")
         self.classes: Sequence[str] | None = None if is_open else list(config.id2label.values())

@@ -94,17 +94,17 @@ class Llm:
         return Try(request, f"{stem}-{number}", complaint, most_tokens)
 
     def body(self, attempt: Try) -> dict[str, Any]:
-        schema = {"name": "answer", "strict": True, "schema": attempt.request.schema}
-        body = {
-            "model": self.server.model,
-            "messages": attempt.request.messages(attempt.complaint),
-            "response_format": {"type": "json_schema", "json_schema": schema},
-        }
+        request = attempt.request
+        body: dict[str, Any] = {"model": self.server.model}
+        body["messages"] = request.messages(attempt.complaint)
+        if request.schema:
+            schema = {"name": "answer", "strict": True, "schema": request.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if self.server.is_openai:  # whose reasoning models take neither of the settings below
             return body | {"max_completion_tokens": attempt.most_tokens}
         return body | {
             "max_tokens": attempt.most_tokens,
-            "temperature": 0.4 * bool(attempt.complaint),
+            "temperature": 0.4 * bool(attempt.complaint and request.schema),
         }
 
     def worst_cost(self, attempt: Try) -> float:
@@ -204,5 +204,6 @@ class Llm:
             raise HeadcamError(
                 f"{self.server.host} failed {self._errors_in_a_row} requests in a row, the last "
                 f"with {error}. Check the server, and that {self.server.model} takes several "
-                "images at once (else add --frames-per-request 1). Stored replies are kept."
+                "images at once (`mine` can do without: add --frames-per-request 1). "
+                "Stored replies are kept."
             )

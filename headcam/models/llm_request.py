@@ -28,24 +28,32 @@ class Picture(NamedTuple):
     """Called only if the request is sent."""
 
 
+class Said(NamedTuple):
+    """A turn of the model's, between two of ours."""
+
+    text: str
+
+
 class BadReplyError(Exception):
     """The argument says what is wrong with the reply."""
 
 
 @dataclass(frozen=True)
 class Request(Generic[Answer]):
-    parts: Sequence[str | Picture]
-    schema: dict[str, Any]
+    parts: Sequence[str | Picture | Said]
+    schema: dict[str, Any] | None
+    """None for a reply in plain text."""
     check: Callable[[Any], Answer]
-    """From the reply's JSON to the answer. Raises `BadReplyError` or `ValidationError`."""
+    """From the reply's JSON or text to the answer. Raises `BadReplyError` or `ValidationError`."""
     usual_tokens: int
     """Of a reply. A first try may take three times as many."""
+    scope: str = ""
+    """Requests of different scopes share no replies."""
 
     @cached_property
     def key(self) -> str:
-        return fingerprint(
-            self.schema, [p if isinstance(p, str) else p.checksum for p in self.parts]
-        )
+        parts = [part.checksum if isinstance(part, Picture) else part for part in self.parts]
+        return fingerprint(self.schema, [*parts, *filter(None, [self.scope])])
 
     @cached_property
     def tokens_in(self) -> int:
@@ -56,12 +64,22 @@ class Request(Generic[Answer]):
         return round(len(text) / _CHARACTERS_IN_A_TOKEN + patches * _TOKENS_IN_A_PATCH)
 
     def messages(self, complaint: str) -> list[dict[str, Any]]:
-        parts = [*self.parts, *([_AGAIN.format(why=complaint)] if complaint else [])]
-        return [{"role": "user", "content": list(map(_content, parts))}]
+        found: list[dict[str, Any]] = [{"role": "user", "content": []}]
+        for part in self.parts:
+            if isinstance(part, Said):
+                found.append({"role": "assistant", "content": part.text})
+                found.append({"role": "user", "content": []})
+            else:
+                found[-1]["content"].append(_content(part))
+        if complaint and self.schema:
+            found[-1]["content"].append(_content(_AGAIN.format(why=complaint)))
+        return found
 
     def answer(self, reply: Reply) -> Answer:
         if reply.ending != "stop":
             raise BadReplyError("refused" if reply.ending == "refusal" else "cut off at the limit")
+        if not self.schema:
+            return self.check(reply.text)
         # Servers that ignore the schema leave thoughts, fences or a sentence around the JSON.
         text = reply.text.rpartition("</think>")[2]
         try:

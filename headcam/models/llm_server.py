@@ -42,7 +42,7 @@ class Server:
         if not self.settings.allow_remote and (not self._is_local or _is_cloud(model)):
             where = self.host if not privacy.is_this_machine(self.host) else "Ollama's cloud"
             raise UsageError(
-                f"This would send frames and captions to {where}. Add --allow-remote if the "
+                f"This would send pictures and text to {where}. Add --allow-remote if the "
                 "families' consent covers that, or give a server on this machine, as in "
                 "--base-url http://127.0.0.1:8000/v1. To mine with no LLM, use --proposer tracks."
             )

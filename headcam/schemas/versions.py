@@ -10,6 +10,7 @@ REPLIES = 1
 MINING = 1
 CLIPS = 1
 LABELS = 1
+TASKS = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

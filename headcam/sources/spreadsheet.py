@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from headcam.schemas.errors import HeadcamError
@@ -47,6 +48,30 @@ class Row:
         return value in ("1", "true", "yes", "y")
 
 
+def read_text(file: Location, limit_bytes: int = _MAX_BYTES) -> str:
+    try:
+        return read_file(file, limit_bytes).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise HeadcamError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+
+
+def read_list(file: Location, keys: Sequence[str]) -> list[Row]:
+    """A table with one of these columns, or one value on each line. It is under `keys[0]`."""
+    for key in keys:
+        with suppress(NoSuchColumnError):
+            rows = read_sheet(file, key)[1]
+            return [replace(row, cells=row.cells | {keys[0]: row[key]}) for row in rows]
+    found: list[Row] = []
+    has_header = False
+    for line, text in enumerate(read_text(file).splitlines(), 1):
+        value = text.strip(f' "{_SEPARATORS}')
+        if _column_name(value) in keys:
+            found, has_header = found if has_header else [], True  # a title is no value
+        elif value and not value.startswith("#"):
+            found.append(Row(file, line, {keys[0]: value}))
+    return found
+
+
 def read_sheet(
     file: Location, key: str, needs_key_with: Sequence[str] = ()
 ) -> tuple[list[str], Iterator[Row]]:
@@ -54,10 +79,7 @@ def read_sheet(
 
     A row without a key is left out, unless it has a value under one of `needs_key_with`.
     """
-    try:
-        text = read_file(file, _MAX_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise HeadcamError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    text = read_text(file)
     for separator in _SEPARATORS:
         lines = _lines(file, text, separator)
         for _, cells in islice(lines, _MAX_TITLE_ROWS):

@@ -27,7 +27,8 @@ def read_clips(path: Path) -> list[Clip]:
 
 
 def _clip(row: dict[str, Any]) -> Clip:
-    return Clip(**row | {"track": tuple(Sighting(**sighting) for sighting in row["track"])})
+    row["track"] = tuple(Sighting(**sighting) for sighting in row["track"])
+    return Clip(**row)
 
 
 def write_clips(path: Path, clips: Iterable[Clip]) -> None:

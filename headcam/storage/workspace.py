@@ -98,6 +98,15 @@ class Workspace:
         return self.labels / "usable"
 
     @property
+    def tasks(self) -> Path:
+        return self.root / "tasks"
+
+    @property
+    def scores(self) -> Path:
+        """Apart from the benchmarks, which are meant to be passed on."""
+        return self.root / "scores"
+
+    @property
     def slurm(self) -> Path:
         return self.root / "slurm"
 

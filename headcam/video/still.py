@@ -15,25 +15,38 @@ class BadImageError(Exception):
     """The argument says why."""
 
 
-def as_jpeg(data: bytes, settings: FrameSettings) -> bytes:
-    """Upright, in RGB over white, with no metadata, and with at most the short side."""
+def upright(data: bytes, short_side: int) -> Image.Image:
+    """In RGB over white, with no metadata. A JPEG may be reduced, but not below the short side."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about broken EXIF, mostly
             image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            image.draft(None, (2 * settings.short_side,) * 2)
+            image.draft(None, (short_side, short_side))
             image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I;16"):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))
-            scale = min(settings.short_side / min(image.size), 1)
-            size = (round(image.width * scale), round(image.height * scale))
-            image = image.convert("RGB").resize(size, Image.Resampling.BICUBIC)
-            image.info = {}
-            image.save(jpg := io.BytesIO(), "JPEG", quality=settings.quality)
+            image = image.convert("RGB")
     except UnidentifiedImageError as error:
         raise BadImageError("not an image; get the file again") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise BadImageError(f"unreadable ({error}); get the file again") from error
+    image.info = {}
+    return image
+
+
+def as_jpeg(data: bytes, settings: FrameSettings) -> bytes:
+    """Upright, and with at most the short side."""
+    image = upright(data, 2 * settings.short_side)
+    scale = min(settings.short_side / min(image.size), 1)
+    size = (round(image.width * scale), round(image.height * scale))
+    try:
+        return jpeg_of(image.resize(size, Image.Resampling.BICUBIC), settings.quality)
+    except (OSError, ValueError) as error:
+        raise BadImageError(f"too long for a JPEG ({error})") from error
+
+
+def jpeg_of(image: Image.Image, quality: int = 90) -> bytes:
+    image.save(jpg := io.BytesIO(), "JPEG", quality=quality)
     return jpg.getvalue()

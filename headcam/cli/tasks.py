@@ -1,0 +1,222 @@
+"""`headcam tasks build`, `run` and `score`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+import headcam
+from headcam.cli import common, llm_options
+from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
+from headcam.cli.label import Worst
+from headcam.schemas.labels import UsableRule
+from headcam.schemas.mining import Device, LlmSettings
+from headcam.schemas.tasks import SPLITS, Breakdown, Sight, TaskSettings, parse_splits
+
+if TYPE_CHECKING:
+    from headcam.tasks.build import BuildSummary
+    from headcam.tasks.run import RunSummary
+    from headcam.tasks.score import Score, ScoreSummary
+
+app = typer.Typer(help="Build the baby benchmark, run models and score them.", no_args_is_help=True)
+
+Tasks = Annotated[
+    list[str] | None,
+    Option("--task", help="delayed-response, memory, picture-vocabulary or one of their forms."),
+]
+Name = Annotated[str, Option(help="A benchmark of the workspace, or the path of any.")]
+Split = Annotated[str, Option(help="test, val or train.")]
+
+
+@app.command()
+def build(
+    workspace: WorkspaceOption = "workspace",
+    name: Annotated[str, Option(help="The benchmark's name.")] = "benchmark",
+    tasks: Tasks = None,
+    items: Annotated[int, Option(help="The most for each form.")] = TaskSettings.items,
+    splits: Annotated[
+        str | None,
+        Option(help="Shares, or just `test`.", show_default="train=60,val=20,test=20 from 30 days"),
+    ] = None,
+    seed: int = TaskSettings.seed,
+    child: common.ChildOption = None,
+    balance: Annotated[bool, Option(help="Leave clips out until directions are even.")] = True,
+    name_objects: Annotated[
+        bool, Option("--name-objects", help="Name a clip's object, and draw no box.")
+    ] = False,
+    mirror: Annotated[bool, Option("--mirror", help="Swap left and right in the clips.")] = False,
+    stability: Worst = UsableRule.camera_stability,
+    occlusion: Worst = UsableRule.occlusion_type,
+    visibility: Worst = UsableRule.scene_visibility,
+    objects: common.ObjectsOption = None,
+    words: Annotated[
+        str | None, Option(metavar="FILE", help="One word on each line, or word,category.")
+    ] = None,
+    coco: Annotated[
+        list[str] | None, Option(metavar="JSON", help="Boxes in place of detections.")
+    ] = None,
+    images: Annotated[str | None, Option(metavar="DIR", help="The pictures of --coco.")] = None,
+    detector: Annotated[str | None, Option(show_default="the one that `mine` used")] = None,
+    device: Annotated[Device, Option(help="For the detector.")] = "auto",
+    engine: common.EngineOption = None,
+    workers: common.WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make the three tasks from usable clips and detected objects, in every form that can be."""
+    with clear_errors(as_json):
+        shares = None if splits is None else parse_splits(splits)
+        settings = TaskSettings(
+            tasks=tasks,
+            seed=seed,
+            items=items,
+            splits=shares,
+            child=child,
+            rule=UsableRule(stability, occlusion, visibility),
+            balance=balance,
+            name_objects=name_objects,
+            mirror=mirror,
+            objects=objects,
+            words=words,
+            coco=coco or (),
+            images=images,
+            detector=detector,
+        )
+        built = headcam.build_tasks(
+            workspace, settings, name=name, device=device, engine=engine, workers=workers
+        )
+    next_step = f"Next: headcam tasks run {_where(workspace, name)} --model NAME"
+    report(as_json, common.summary_fields(built), [*describe_build(built), next_step])
+
+
+@app.command()
+def run(
+    workspace: WorkspaceOption = "workspace",
+    model: Annotated[
+        str | None,
+        Option(help="The server's model. With no --base-url, a hub name or a folder runs here."),
+    ] = None,
+    name: Name = "benchmark",
+    tasks: Tasks = None,
+    split: Split = "test",
+    see: Annotated[Sight, Option(help="Withhold pictures, to look for shortcuts.")] = "all",
+    label: Annotated[
+        str | None, Option("--as", help="Its name in the scores.", show_default="the model's")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="For a reply.", show_default="1024 on a server, 32 here")
+    ] = None,
+    device: Annotated[Device, Option(help="For a model that runs here.")] = "auto",
+    base_url: llm_options.BaseUrl = None,
+    allow_remote: llm_options.AllowRemote = False,
+    concurrency: llm_options.Concurrency = LlmSettings.concurrency,
+    timeout: llm_options.Timeout = LlmSettings.timeout_s,
+    batch: llm_options.Batch = False,
+    budget: llm_options.Budget = None,
+    prices: llm_options.Prices = None,
+    retry_failed: llm_options.RetryFailed = False,
+    engine: common.EngineOption = None,
+    workers: common.WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Put the questions to a model. Only those without a stored reply are asked."""
+    with clear_errors(as_json):
+        llm = LlmSettings(
+            base_url, model, allow_remote, concurrency, batch, budget, prices, timeout, retry_failed
+        )
+        ran = headcam.run_tasks(
+            workspace,
+            llm,
+            name=name,
+            tasks=tasks,
+            split=split,
+            see=see,
+            label=label,
+            max_tokens=max_tokens,
+            device=device,
+            engine=engine,
+            workers=workers,
+        )
+    next_step = f"Next: headcam tasks score {_where(workspace, name)}"
+    next_step += f" --split {split}" * (split != "test")
+    report(as_json, asdict(ran), [*_describe_run(ran), next_step])
+    raise typer.Exit(1 if ran.unanswered else 0)
+
+
+@app.command()
+def score(
+    files: Annotated[
+        list[str] | None, Argument(help="More answers, as CSV, JSON or JSON Lines.")
+    ] = None,
+    workspace: WorkspaceOption = "workspace",
+    name: Name = "benchmark",
+    tasks: Tasks = None,
+    split: Split = "test",
+    by: Annotated[Breakdown | None, Option(help="Print this breakdown too.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare all models that were run with chance and the baselines, in a table and a plot."""
+    with clear_errors(as_json):
+        scored = headcam.score_tasks(workspace, files or (), name=name, tasks=tasks, split=split)
+    report(as_json, asdict(scored), describe_scores(scored, by))
+
+
+def _where(workspace: str, name: str) -> str:
+    return f"-w {short(workspace)}" + f" --name {short(name)}" * (name != "benchmark")
+
+
+def describe_build(built: "BuildSummary") -> Iterator[str]:
+    from headcam.tasks.build import lack_lines
+
+    splits = [split for split in SPLITS if any(split in each for each in built.items.values())]
+    rows = [[form, *(f"{each.get(s, 0):,}" for s in splits)] for form, each in built.items.items()]
+    yield from common.table([["Items", *splits], *rows])
+    yield from (*lack_lines(built.not_built), *built.notes)
+    if built.problems:
+        yield f"{len(built.problems):,} file(s) could not be used:"
+        yield from common.listed(built.problems)
+    yield f"Made {short(built.path)}. Look at it in {short(built.path)}/*/preview.html"
+
+
+def _describe_run(ran: "RunSummary") -> Iterator[str]:
+    cost = f", for ${ran.llm.cost:,.2f}" if ran.llm.cost else ""
+    yield (
+        f"{ran.label} has answered {ran.answered:,} of {ran.questions:,} question(s), with "
+        f"{ran.new_replies:,} new replies{cost}: {short(ran.path)}"
+    )
+    if ran.cut_off:
+        yield f"{ran.cut_off:,} were cut off. --max-tokens allows longer ones."
+    yield from (f"  {count:,} to ask again: {why}" for why, count in ran.unanswered.items())
+
+
+def describe_scores(scored: "ScoreSummary", by: str | None = None) -> Iterator[str]:
+    overall = [score for score in scored.scores if not score.by]
+    yield from _comparison(overall)
+    if by and (parts := [score for score in scored.scores if score.by == by]):
+        yield from ("", *_comparison(parts))
+    elif by:
+        yield f"No model has answered a question that has {by}."
+    yield "Per cent right, with 95% intervals by recording. * is an interval above chance."
+    for score in overall:
+        if score.metric == "exact" and (score.unreadable or score.missing):
+            yield (
+                f"{score.model}, {score.form}: {score.unreadable:,} unreadable and "
+                f"{score.missing:,} missing of {score.count:,}, all counted as wrong."
+            )
+    yield from scored.notes
+    yield f"Every score and breakdown: {short(scored.table)}. Plot: {short(scored.plot)}"
+
+
+def _comparison(scores: Sequence["Score"]) -> Iterator[str]:
+    from headcam.tasks.baselines import BASELINES
+
+    models = sorted(dict.fromkeys(score.model for score in scores), key=BASELINES.__contains__)
+    rows: dict[tuple[str, ...], dict[str, str]] = {}
+    for s in scores:
+        title = " ".join(filter(None, (s.form, s.metric * (s.metric != "exact"), s.group)))
+        cell = f"{100 * s.accuracy:.1f}{'*' if s.low > s.chance else ' '}"
+        cell += f"({100 * s.low:.0f}–{100 * s.high:.0f})" * (s.model not in BASELINES)
+        rows.setdefault((title, f"{s.count:,}", f"{100 * s.chance:.1f}"), {})[s.model] = cell
+    lines = [[*start, *(cells.get(model, "") for model in models)] for start, cells in rows.items()]
+    return common.table([["", "n", "chance", *models], *lines])

@@ -1,0 +1,1 @@
+"""A built benchmark: its items, its files, and the marking of answers."""

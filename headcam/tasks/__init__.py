@@ -1,0 +1,5 @@
+"""The baby benchmark: build its three tasks, run models on them, and score the answers."""
+
+from headcam.schemas.errors import require_extra
+
+require_extra("jellyfish", "tasks")

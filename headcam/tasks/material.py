@@ -1,0 +1,93 @@
+"""What items are made of: recordings, frames with boxes in them, and clips."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from headcam.jobs.stage import UnitError
+from headcam.mining.footage import Footage, damage_as
+from headcam.sources.days import day_of
+from headcam.storage.folders import Folder
+from headcam.storage.frame_store import FrameStore
+from headcam.storage.workspace import Workspace
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of the picture's width and height."""
+
+
+class Files(NamedTuple):
+    folder: Folder
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A recording, or a photograph, which counts as one."""
+
+    recording: str
+    day: str
+    version: str
+    """Changes with the pixels."""
+    frames: Footage | Files = field(repr=False)
+    age_days: int | None = None
+
+    @classmethod
+    def of(cls, footage: Footage) -> "Origin":
+        video = footage.video
+        name, age_days = video.probe.content_id[:16], video.recording.age_days
+        return cls(name, day_of(video), footage.fingerprint, footage, age_days)
+
+    @contextmanager
+    def opened(self, workspace: Workspace) -> Iterator[Callable[[int], bytes]]:
+        """Gives a function from a frame's number to its file."""
+        if isinstance(frames := self.frames, Files):
+            yield lambda frame: frames.folder.read(frames.names[frame])
+        else:
+            with damage_as(UnitError):
+                yield frames.reel(FrameStore(workspace)).jpg
+
+
+class Frame(NamedTuple):
+    origin: Origin
+    number: int
+    time_s: float
+    look: int
+    """Its perceptual hash."""
+
+    def about(self) -> dict[str, Any]:
+        return {"recording": self.origin.recording, "age_days": self.origin.age_days}
+
+
+class Thing(NamedTuple):
+    """An object that is sure and large enough to be asked about."""
+
+    frame: Frame
+    word: str
+    box: Box
+    look: int
+    also_shows: frozenset[str]
+    """All else that may be in its box."""
+
+
+class Event(NamedTuple):
+    """A usable clip."""
+
+    frames: tuple[Frame, ...]
+    word: str
+    direction: str
+    first_box: Box
+    has_rival: bool
+    """Another object of its name goes out of view within the clip."""
+    labels: dict[str, str | None]
+
+
+class TooLittleError(Exception):
+    """A form cannot be built. The argument says what it lacks."""
+
+
+def overlap(a: Box, b: Box) -> float:
+    """As a share of the smaller box."""
+    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    smaller = min((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    return width * height / smaller if width > 0 and height > 0 else 0.0

@@ -1,0 +1,133 @@
+"""Run a model on a benchmark, and keep its answers for scoring."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import get_args
+
+from headcam.jobs.job import open_job
+from headcam.jobs.local import wants_gpu
+from headcam.models.llm import Llm, Usage
+from headcam.models.reply_store import ReplyStore
+from headcam.models.weights import located
+from headcam.schemas.errors import UsageError, require_extra
+from headcam.schemas.mining import Device, LlmSettings
+from headcam.schemas.settings import EngineName, Location, require_choice, require_range
+from headcam.schemas.tasks import SPLITS, TASKS, Sight, forms_named
+from headcam.storage.folders import LocalFolder
+from headcam.storage.workspace import Workspace
+from headcam.task_sets.conversation import messages
+from headcam.task_sets.items import Item
+from headcam.task_sets.task_set import TaskSet
+from headcam.tasks.answer_files import answers_folder, keep_answers
+from headcam.tasks.asking import Asked, LocalModel, Prompt, ask_local, ask_server
+from headcam.tasks.baselines import BUILT_IN
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    label: str
+    path: str
+    questions: int
+    answered: int
+    new_replies: int
+    cut_off: int
+    """Replies that ran into the limit of tokens."""
+    unanswered: dict[str, int]
+    """By reason. The next run asks these again."""
+    llm: Usage
+
+
+def run_tasks(
+    workspace: Location = "workspace",
+    llm: LlmSettings = LlmSettings(),  # noqa: B008 - frozen
+    *,
+    name: Location = "benchmark",
+    tasks: Sequence[str] | None = None,
+    split: str = "test",
+    see: Sight = "all",
+    label: str | None = None,
+    max_tokens: int | None = None,
+    device: Device = "auto",
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> RunSummary:
+    """Ask what has no stored reply. Without a `base_url`, a model with a slash runs here.
+
+    `name` is a benchmark of the workspace or a path. `label` names the model in the scores.
+    """
+    require_choice("split", split, SPLITS)
+    require_choice("sight", see, get_args(Sight))
+    require_choice("device", device, get_args(Device))
+    require_range("--max-tokens", 1 if max_tokens is None else max_tokens, 1, 1_000_000)
+    space, forms = Workspace.at(workspace), forms_named(tasks)
+    if see == "first-frame":
+        forms = tuple(form for form in forms if form in TASKS["delayed_response"])
+    benchmark = TaskSet.named(space, name)
+    items = benchmark.select(forms, split)
+    conversations = [_prompts(item, see) for item in chain(*items.values())]
+
+    model, server = llm.model or "", None
+    if not model and not llm.base_url and not os.environ.get("OPENAI_BASE_URL"):
+        raise UsageError(
+            "Give --model, such as HuggingFaceTB/SmolVLM-256M-Instruct to run it here, "
+            "or the --base-url of a server."
+        )
+    if llm.base_url or not (model in BUILT_IN or "/" in model or os.path.isdir(model)):
+        server = Llm(llm, space.replies)
+        server.server.require_consent()
+        model = server.server.model
+    elif model not in BUILT_IN:
+        require_extra("transformers", "mine")
+    label = _file_name(label or _short_name(model) + f"-{see}-only" * (see != "all"))
+
+    seen = [LocalFolder(str(benchmark.folder))]
+    with open_job(space, f"answer-{label}", seen, engine, workers, progress) as runner:
+        if server:
+            server.store.load()
+            asked = ask_server(conversations, benchmark, server, label, max_tokens, runner)
+        elif model in BUILT_IN:
+            asked = Asked(
+                {q: a for each in items.values() for q, a in BUILT_IN[model](each).items()}
+            )
+        else:
+            (store := ReplyStore(space.replies)).load()
+            place = "cuda" if wants_gpu(device) else "cpu"
+            work = LocalModel(benchmark, located(model), place, max_tokens)
+            asked = ask_local(conversations, work, store, runner)
+        questions = {prompt.question for prompt in chain(*conversations)}
+        path = answers_folder(space, benchmark) / f"{label}.jsonl"
+        keep_answers(path, asked.answers, questions)
+    counts = (len(questions), len(asked.answers), asked.new, asked.cut_off)
+    unanswered = dict(Counter(asked.failures.values()).most_common())
+    return RunSummary(label, str(path), *counts, unanswered, server.usage if server else Usage())
+
+
+def _prompts(item: Item, see: Sight) -> list[Prompt]:
+    shown = {"all": item["image"], "first-frame": item["image"][:1], "question": []}[see]
+    return [
+        Prompt(
+            question["id"],
+            [
+                (role, [(kind, value) for kind, value in parts if kind == "text" or value in shown])
+                for role, parts in messages(item, question["turn"])
+            ],
+        )
+        for question in item["questions"]
+    ]
+
+
+def _short_name(model: str) -> str:
+    """Two parts, as many checkpoints' folders have the same name."""
+    return "-".join(Path(located(model)).parts[-2:])
+
+
+def _file_name(label: str) -> str:
+    if not (name := re.sub(r"[^\w.+-]+", "-", label, flags=re.ASCII).strip("-.")[-100:]):
+        raise UsageError(f"--as {label!r} has no letter or digit. Give another name.")
+    return name

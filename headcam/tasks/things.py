@@ -1,0 +1,68 @@
+"""`mining/things/`: the boxes that items can be made of, from a detector or from a file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from PIL import Image
+
+from headcam.schemas import versions
+from headcam.storage.atomic import write_if_changed
+from headcam.storage.tables import kept_rows, table_bytes, versioned_schema
+from headcam.tasks.looks import look_of
+from headcam.tasks.material import Box, Frame, Origin, Thing, overlap
+
+_SCHEMA = versioned_schema(
+    versions.MINING,
+    recording=pa.string(),
+    frame=pa.int64(),
+    time_s=pa.float64(),
+    frame_look=pa.uint64(),
+    word=pa.string(),
+    box=pa.list_(pa.float64()),
+    look=pa.uint64(),
+    also_shows=pa.list_(pa.string()),
+)
+_LEAST_PIXELS = 32
+_SHOWS_FROM = 0.15
+
+
+class Found(NamedTuple):
+    word: str
+    box: Box
+    is_sure: bool
+
+
+def describe_things(
+    image: Image.Image, found: Sequence[Found], recording: str, frame: int, time_s: float
+) -> Iterator[dict[str, Any]]:
+    """Rows for `save_things`."""
+    place = {"recording": recording, "frame": frame, "time_s": time_s}
+    frame_look, kept = None, list[Found]()
+    for each in found:
+        pixels = tuple(share * side for share, side in zip(each.box, image.size * 2, strict=True))
+        is_large = min(pixels[2] - pixels[0], pixels[3] - pixels[1]) >= _LEAST_PIXELS
+        is_double = any(k.word == each.word and overlap(k.box, each.box) > 0.7 for k in kept)
+        if each.is_sure and is_large and not is_double:
+            kept.append(each)
+            frame_look = frame_look or look_of(image)
+            inside = {other.word for other in found if overlap(each.box, other.box) > _SHOWS_FROM}
+            yield place | {
+                "frame_look": frame_look,
+                "word": each.word,
+                "box": each.box,
+                "look": look_of(image, pixels),
+                "also_shows": sorted(inside - {each.word}),
+            }
+
+
+def save_things(path: Path, rows: list[dict[str, Any]]) -> None:
+    write_if_changed(path, table_bytes(pa.Table.from_pylist(rows, _SCHEMA)))
+
+
+def load_things(path: Path, origins: Mapping[str, Origin]) -> Iterator[Thing]:
+    for row in kept_rows(path, _SCHEMA, "delete it and build again"):
+        frame = Frame(origins[row["recording"]], row["frame"], row["time_s"], row["frame_look"])
+        shows = frozenset(row["also_shows"])
+        yield Thing(frame, row["word"], tuple(row["box"]), row["look"], shows)
