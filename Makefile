@@ -14,17 +14,18 @@ installed = .venv/installed-$(1)
 export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS OUT
 export PROPOSER DETECTOR BASE_URL MODEL
 
-.PHONY: help demo shards train mine label setup lint test test-e2e bench constraints
-.PHONY: e2e-services e2e-llm e2e-label-studio
+.PHONY: help demo shards train mine label tasks setup lint test test-e2e bench constraints
+.PHONY: e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
 .PRECIOUS: $(call installed,%)
 
 help:
-	@echo 'make demo       shard and verify sample recordings'
+	@echo 'make demo       shard and verify sample recordings; FULL=1 goes on to a benchmark score'
 	@echo 'make shards     CHILD=S|A|Y|SAY, or DATASET=kinetics|ego4d|folder'
 	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
 	@echo 'make train      CHILD=S, or SHARDS=a shard set [PRESET=debug] [OUT=...] [ARGS=...]'
 	@echo 'make mine       BASE_URL=an LLM server, or PROPOSER=tracks [MODEL=...] [DETECTOR=...] [ARGS=...]'
 	@echo 'make label      start Label Studio with the mined clips'
+	@echo 'make tasks      build and score the benchmark [MODEL=...] [BASE_URL=...] [ARGS=for the build]'
 	@echo 'make test       lint, types and tests'
 	@echo 'make test-e2e   the slow tests: Ray, SLURM, S3, real models, Label Studio'
 	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
@@ -47,8 +48,8 @@ $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
 
-demo: $(call installed,core)
-	@$(BIN)/headcam demo
+demo: $(call installed,core) $(if $(FULL),$(call installed,mine) $(call installed,tasks))
+	@$(BIN)/headcam demo $(if $(FULL),--full)
 
 shards: $(call installed,core) \
 		$(if $(filter ray,$(ENGINE))$(RAY_ADDRESS),$(call installed,cluster)) \
@@ -71,6 +72,12 @@ mine: $(call installed,$(if $(findstring /,$(filter-out %.pt,$(DETECTOR))),mine,
 label: $(call installed,label)
 	@$(BIN)/headcam label serve -w "$$WORKSPACE" $(ARGS)
 
+tasks: $(call installed,tasks) $(if $(BASE_URL)$(MODEL),$(call installed,mine))
+	@$(BIN)/headcam tasks build -w "$$WORKSPACE" $(if $(CHILD),--child "$$CHILD") $(ARGS)
+	@$(if $(BASE_URL)$(MODEL),$(BIN)/headcam tasks run -w "$$WORKSPACE" \
+		$(if $(BASE_URL),--base-url "$$BASE_URL") $(if $(MODEL),--model "$$MODEL"))
+	@$(BIN)/headcam tasks score -w "$$WORKSPACE"
+
 setup: $(call installed,dev) $(call installed,bench)
 
 lint: $(call installed,dev)
@@ -83,10 +90,10 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations=8
 
 test-e2e: $(call installed,dev)
-	@$(MAKE) --no-print-directory -j 3 e2e-services e2e-llm e2e-label-studio
+	@$(MAKE) --no-print-directory -j 4 e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
 	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e --durations=8
 
-e2e-services e2e-llm: e2e-%:
+e2e-services e2e-llm e2e-lmms-eval: e2e-%:
 	tests/install-$*.sh
 
 e2e-label-studio:

@@ -11,7 +11,18 @@ from bench.inputs import INPUTS
 from bench.measure import machine
 from bench.peers import PEERS
 
-SUITES = ("shards", "memory", "jobs", "stream", "training", "learning", "mining", "labels")
+SUITES = (
+    "shards",
+    "memory",
+    "jobs",
+    "stream",
+    "training",
+    "learning",
+    "mining",
+    "labels",
+    "tasks",
+    "vlm",
+)
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("--footage", type=Path, required=True, help="a folder of real .mp4 files")

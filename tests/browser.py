@@ -28,3 +28,14 @@ def logged_in(credentials, requests):
             page.press("#password", "Enter")
         yield page
         browser.close()
+
+
+@contextmanager
+def opened():
+    """A page for local files, and the addresses that it asks for. It can reach no other."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests = browser.new_context(viewport=LAPTOP, offline=True).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        yield page, requests
+        browser.close()

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 from headcam.video import spans
 from tests.helpers import Job, cli_json, shard
 from tests.llm_server import ScriptedServer
-from tests.toy_world import mine_toys, write_story
+from tests.toy_boxes import build, write_coco
+from tests.toy_world import HEADINGS, label_all, mine_toys, write_exits, write_story
 from tests.videos import numbered_picture, steady, write_video
 
 settings.register_profile(
@@ -127,3 +128,32 @@ def bottles(real_data, tmp_path_factory):
     shard(real_data / "footage" / "intel_bottle-detection.mp4", workspace)
     options = ("--proposer", "tracks", "--detector", "facebook/detr-resnet-50", "--engine", "ray")
     return SimpleNamespace(workspace=workspace, summary=cli_json("mine", "-w", workspace, *options))
+
+
+@pytest.fixture(scope="session")
+def coco(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("coco"), 160)
+
+
+@pytest.fixture(scope="session")
+def boxes_benchmark(coco, tmp_path_factory):
+    """A workspace with a benchmark from those boxes. Copy it before changing it."""
+    workspace = tmp_path_factory.mktemp("boxes")
+    build(workspace, coco=[coco], splits={"test": 3, "train": 1})
+    return workspace
+
+
+@pytest.fixture(scope="session")
+def exits(tmp_path_factory):
+    """A workspace with labelled exits of the red ball: each of the eight ways, and two more."""
+    folder, workspace = (tmp_path_factory.mktemp(name) for name in ("exits", "exits-workspace"))
+    write_exits(folder / "S_20200215_0614_01.mp4", HEADINGS[:5])
+    write_exits(folder / "S_20200620_1019_01.mp4", [*HEADINGS[5:], (1, 0), (1, 0)])
+    (folder / "orientation.csv").write_text(
+        "video,right_side_up\nS_20200215_0614_01,1\nS_20200620_1019_01,1"
+    )
+    shard(folder, workspace, "saycam")
+    mine_toys(workspace)
+    label_all(workspace)
+    build(workspace, tasks=["delayed-response"])
+    return workspace

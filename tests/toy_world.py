@@ -9,10 +9,15 @@ from PIL import Image
 from scipy import ndimage
 
 from headcam import LlmSettings, MineSettings, mine
+from headcam.annotation.store import merge_labels
 from headcam.models.detector import Detection, DetectorSpec
+from headcam.schemas.labels import Label
+from headcam.storage.clips import read_clips
+from headcam.storage.workspace import Workspace
 from tests.videos import steady, write_video
 
 SIZE, RADIUS = (256, 192), 22
+HEADINGS = [(0, -1), (1, -1), (1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1)]
 
 
 @cache
@@ -46,6 +51,17 @@ def write_story(path, seconds=16, seed=0, upside_down=False):
     write_video(path, steady(seconds * 10, 10), size=SIZE, fps=10, pictures=frame)
 
 
+def write_exits(path, headings, seed=0, mirrored=False):
+    """Every five seconds, the ball lies in the middle and then leaves along the next heading."""
+
+    def frame(number):
+        heading, moved_s = np.array(headings[number // 50]), max(number % 50 / 10 - 2.3, 0)
+        view = picture([heading * SIZE * moved_s * 0.8], seed=seed)
+        return view[:, ::-1].copy() if mirrored else view
+
+    write_video(path, steady(50 * len(headings), 10), size=SIZE, fps=10, pictures=frame)
+
+
 def boxes_in(image):
     labels, _ = ndimage.label((image[..., 0] > 170) & (image[..., 1] < 80))
     height, width = labels.shape
@@ -69,9 +85,24 @@ class RedSpec(DetectorSpec):
         return RedDetector()
 
 
+def red_detector():
+    return patch.object(DetectorSpec, "named", lambda name, size, _: RedSpec(name, size, "cpu"))
+
+
 def mine_toys(workspace, llm=None, engine=None, **settings):
     settings = {"frames_per_request": 8} | settings  # two requests for each story
     settings = MineSettings("llm" if llm else "tracks", detector="red", **settings)
-    with patch("headcam.mining.mine.DetectorSpec", RedSpec):
+    with red_detector():
         options = {"engine": engine, "workers": 1, "progress": False}
         return mine(workspace, settings, llm or LlmSettings(), **options)
+
+
+def label_all(workspace, **changes):
+    """Call every verified clip usable. `changes` are by the clip's id."""
+    space, good = Workspace(workspace), ("Stable", "Fully Occluded", "Good")
+    clips = [clip for clip in read_clips(space.candidates) if clip.verified]
+    labels = [
+        Label(c.clip_id, "x", "submitted", *good, **changes.get(c.clip_id, {})) for c in clips
+    ]
+    merge_labels(space, labels)
+    return clips

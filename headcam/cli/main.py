@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import jobs, label, mine, shards, tasks, train
+from headcam.cli import demo, jobs, label, mine, shards, tasks, train
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    shards.demo,
+    demo.demo,
     shards.shards,
     shards.verify,
     train.train,

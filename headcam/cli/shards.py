@@ -1,6 +1,5 @@
-"""`headcam shards`, `verify` and `demo`."""
+"""`headcam shards` and `verify`."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -90,7 +89,7 @@ def shards(
         )
     next_step = f"Next: headcam verify {short(summary.path)}"
     next_step += f" --source {short(videos)}" * (dataset != "images")
-    report(as_json, summary_fields(summary), [*_describe_shards(summary, workspace), next_step])
+    report(as_json, summary_fields(summary), [*describe_shards(summary, workspace), next_step])
 
 
 def verify(
@@ -108,41 +107,11 @@ def verify(
         summary = headcam.verify_shards(
             shard_dir, source, samples=samples, engine=engine, workers=workers
         )
-    report(as_json, {"ok": summary.ok} | summary_fields(summary), _describe_verdict(summary))
+    report(as_json, {"ok": summary.ok} | summary_fields(summary), describe_verdict(summary))
     raise typer.Exit(0 if summary.ok else 1)
 
 
-def demo(
-    folder: Annotated[Path, Argument(help="Where the recordings and results go.")] = Path("demo"),
-    as_json: JsonOption = False,
-) -> None:
-    """Render a few sample recordings with SAYCam names, shard them and verify the shards."""
-    videos, workspace = folder / "videos", folder / "workspace"
-    with clear_errors(as_json):
-        from headcam.pipelines.demo import make_sample_recordings
-
-        typer.echo(f"Rendering sample recordings in {short(videos)}", err=True)
-        make_sample_recordings(videos)
-        made = headcam.make_shards(Source(videos, "saycam", child="S"), workspace)
-        verdict = headcam.verify_shards(made.path)
-    python, program = (
-        short(Path(sys.executable).with_name(name)) for name in ("python", "headcam")
-    )
-    read = "import sys, headcam; print(headcam.ShardSet(sys.argv[1])[0])"
-    lines = [
-        *_describe_shards(made, str(workspace)),
-        *_describe_verdict(verdict),
-        "",
-        "Try next:",
-        f"  {python} -c '{read}' {short(made.path)}",
-        f"  {program} shards {short(videos)} --dataset saycam --child SAY -w {short(workspace)}",
-        "  make shards CHILD=S VIDEOS=/path/to/saycam",
-    ]
-    report(as_json, summary_fields(made) | {"verified": verdict.ok}, lines)
-    raise typer.Exit(0 if verdict.ok else 1)
-
-
-def _describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
+def describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
     hours = summary.hours
     length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
     content = f"frames from {summary.videos:,} video(s), {length},"
@@ -158,7 +127,7 @@ def _describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
         yield from listed(summary.problems)
 
 
-def _describe_verdict(summary: "VerifySummary") -> Iterator[str]:
+def describe_verdict(summary: "VerifySummary") -> Iterator[str]:
     if summary.ok:
         counts = f"{summary.frames:,} frames in {summary.shards:,} shard(s)"
         yield f"Verified {short(summary.path)}: {counts}."

@@ -87,7 +87,7 @@ def build(
             workspace, settings, name=name, device=device, engine=engine, workers=workers
         )
     next_step = f"Next: headcam tasks run {_where(workspace, name)} --model NAME"
-    report(as_json, common.summary_fields(built), [*describe_build(built), next_step])
+    report(as_json, common.summary_fields(built), [*_describe_build(built), next_step])
 
 
 @app.command()
@@ -159,14 +159,14 @@ def score(
     """Compare all models that were run with chance and the baselines, in a table and a plot."""
     with clear_errors(as_json):
         scored = headcam.score_tasks(workspace, files or (), name=name, tasks=tasks, split=split)
-    report(as_json, asdict(scored), describe_scores(scored, by))
+    report(as_json, asdict(scored), _describe_scores(scored, by))
 
 
 def _where(workspace: str, name: str) -> str:
     return f"-w {short(workspace)}" + f" --name {short(name)}" * (name != "benchmark")
 
 
-def describe_build(built: "BuildSummary") -> Iterator[str]:
+def _describe_build(built: "BuildSummary") -> Iterator[str]:
     from headcam.tasks.build import lack_lines
 
     splits = [split for split in SPLITS if any(split in each for each in built.items.values())]
@@ -190,7 +190,7 @@ def _describe_run(ran: "RunSummary") -> Iterator[str]:
     yield from (f"  {count:,} to ask again: {why}" for why, count in ran.unanswered.items())
 
 
-def describe_scores(scored: "ScoreSummary", by: str | None = None) -> Iterator[str]:
+def _describe_scores(scored: "ScoreSummary", by: str | None = None) -> Iterator[str]:
     overall = [score for score in scored.scores if not score.by]
     yield from _comparison(overall)
     if by and (parts := [score for score in scored.scores if score.by == by]):

@@ -21,7 +21,7 @@ def format_amount(amount: float, measure: str) -> str:
 def describe(tally: Tally, advanced: float, elapsed_s: float) -> str:
     """`advanced` is the amount settled in the last `elapsed_s` seconds."""
     settled, total = (
-        format_amount(x, tally.measure) for x in (tally.total - tally.remaining, tally.total)
+        format_amount(x, tally.measure) for x in (tally.done + tally.failed, tally.total)
     )
     text = f"{settled}/{total} {tally.measure}"
     if not advanced:

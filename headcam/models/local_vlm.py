@@ -12,7 +12,7 @@ from PIL import Image
 from headcam.models.reply_store import Reply
 from headcam.models.weights import from_hub
 
-_REMEMBERED_PICTURES = 64
+_REMEMBERED_PICTURES = 128
 
 
 def _load(hub: Any, name: str, options: dict[str, Any]) -> tuple[Any, Any]:

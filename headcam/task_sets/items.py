@@ -7,7 +7,9 @@ import pyarrow as pa
 
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.labels import QUESTIONS
+from headcam.task_sets.conversation import IMAGE
 
+LETTERS = "ABCD"
 Item = dict[str, Any]
 Items = dict[str, dict[str, list[Item]]]
 """By form and split."""
@@ -36,6 +38,10 @@ class Turn(NamedTuple):
     reply: str
     question: dict[str, Any] | None = None
     """Fields of `QUESTION`, if the turn is scored."""
+
+
+def lettered(images: Sequence[str], words: str) -> str:
+    return " ".join(f"({letter}) {IMAGE}" for letter in LETTERS[: len(images)]) + f"\n{words}"
 
 
 def make_item(form: str, turns: Sequence[Turn]) -> Item:

@@ -29,7 +29,7 @@ _NO_NOUN = re.compile(
 
 _UP, _DOWN = r"top|up(?:wards?|per)?|above", r"bottom|down(?:wards?)?|lower|below"
 _UPRIGHT, _SIDE = rf"(?:{_UP}|{_DOWN})", r"(?:left|right)(?:wards?)?"
-_JOIN = r"(?:[ _-]?|,? (?:and )?(?:to(?:wards?)? the )?)"
+_JOIN = r"(?:[ _-]|(?<!up)|,? (?:and )?(?:to(?:wards?)? the )?)"
 _WAY = rf"(?:{_UPRIGHT}{_JOIN}{_SIDE}|{_SIDE}(?:[ _-]?| and ){_UPRIGHT}|{_UPRIGHT}|{_SIDE})"
 _DIRECTION = re.compile(rf"\b{_WAY}\b")
 _NO_DIRECTION = re.compile(
@@ -50,7 +50,7 @@ def read_answer(reply: str, options: Sequence[str]) -> str | None:
     parts = _VERDICT.split(text)
     verdict = len(parts) > 1 and read(re.split(r"(?<=[\w)])[.\n]", parts[-1].lstrip(": "))[0])
     choice = verdict or read(text)
-    return choice if choice in options else None
+    return choice if choice and choice in options else None
 
 
 def _letter_in(text: str) -> str | None:

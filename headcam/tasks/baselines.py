@@ -7,6 +7,7 @@ from statistics import NormalDist
 from typing import Any
 
 from headcam.shards.chance import seed_of
+from headcam.task_sets.conversation import IMAGE
 from headcam.task_sets.items import Item
 from headcam.task_sets.marking import COMPASS
 
@@ -46,8 +47,8 @@ def _question_only(items: Sequence[Item]) -> Answers:
     for item in items:
         for question in item["questions"]:
             text = item["conversations"][2 * question["turn"] - 2]["value"]
-            words = sorted(text.replace("<image>", " ").replace(",", " ").replace(".", " ").split())
-            alike[question["turn"], " ".join(words)].append(question)
+            text = text.replace(IMAGE, "").replace(", ".join(question["options"]), "")
+            alike[question["turn"], text, *sorted(question["options"])].append(question)
     tests = sum(len(questions[0]["options"]) for questions in alike.values())
     least_excess = NormalDist().inv_cdf(1 - _FALSE_PATTERNS / max(tests, 1))
     answers: Answers = {}

@@ -96,6 +96,12 @@ class _Plan:
         for form in forms:
             if form not in self.lacks:
                 self._build(form, shares)
+        used = max(sum(map(len, self.items.get(form, {}).values())) for form in _FROM_CLIPS)
+        if settings.balance and 0 < used < min(len(events), settings.items):
+            gatherer.notes.append(
+                f"To keep directions even and splits apart, no form uses more than {used:,} of the "
+                f"{len(events):,} clips. --no-balance takes more."
+            )
         if four := self.items.get("picture_vocabulary_images"):
             gatherer.notes.append(picture_vocabulary.distractor_note([*chain(*four.values())]))
 

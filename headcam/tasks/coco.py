@@ -91,7 +91,7 @@ def _credit(coco: dict[str, Any]) -> str:
     licences = {str(x.get("name") or "") for x in coco.get("licenses") or () if x.get("id") in used}
     source = str(info.get("description") or "a file in COCO's format")[:200]
     terms = f" Their pictures' licences: {'; '.join(sorted(licences))[:1000]}." * any(licences)
-    return f"Objects: the boxes of {source}, as its makers labelled them.{terms}"
+    return f'Objects: boxes as labelled by the makers of "{source}".{terms}'
 
 
 def _folder_of(file: Location, images: Location | None, photos: list[Photo]) -> Folder:

@@ -17,12 +17,12 @@ from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
 from headcam.storage.atomic import atomic_file
 from headcam.storage.workspace import Workspace
+from headcam.task_sets.items import LETTERS
 from headcam.task_sets.task_set import ImageSource
 from headcam.tasks.material import Box, Frame, Origin
 from headcam.video.still import jpeg_of, upright
 
 SOURCE_SIDE = 480
-LETTERS = "ABCD"
 _CROP_SIDE, _BOXES_SIDE = 224, 512
 _COLOURS = ("#00e040", "#ff30d0", "#00c8ff", "#ffd800")
 _PICTURES_IN_A_UNIT = 400

@@ -71,8 +71,15 @@ class Lexicon:
 def sound_alike(a: str, b: str) -> bool:
     """The same consonant sounds (ball, bowl), or the same vowel and all but one (clock, block)."""
     (consonants_a, vowel_a), (consonants_b, vowel_b) = _sounds(a), _sounds(b)
+    starts_alike = consonants_a[:1] == consonants_b[:1]
+    is_close = vowel_a == vowel_b and (starts_alike or _syllables(a) == _syllables(b))
     distance = jellyfish.levenshtein_distance(consonants_a, consonants_b)
-    return bool(consonants_a) and distance <= (vowel_a == vowel_b)
+    return bool(consonants_a) and distance <= is_close
+
+
+@cache
+def _syllables(word: str) -> int:
+    return len(re.findall(r"[aeiouy]+", re.sub(r"(?<![^aeiou]l)e$", "", word)))
 
 
 @cache

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from random import Random
 
-from headcam.task_sets.conversation import IMAGE
-from headcam.task_sets.items import Item, Turn, make_item
+from headcam.task_sets.items import LETTERS, Item, Turn, lettered, make_item
 from headcam.tasks.dealing import dealt, grouped, shuffled
-from headcam.tasks.draw import LETTERS, Canvas
+from headcam.tasks.draw import Canvas
 from headcam.tasks.lexicon import Lexicon
 from headcam.tasks.material import Thing, TooLittleError
 
@@ -68,17 +67,13 @@ def _casts(things: Sequence[Thing], lexicon: Lexicon, random: Random) -> Iterato
             left = {word: rest for word, rest in left.items() if rest}
 
 
-def _asked(images: Sequence[str], words: str) -> str:
-    return "".join(f"({letter}) {IMAGE}\n" for letter in LETTERS[: len(images)]) + words
-
-
 def _learning(form: str, images: list[str], sides: Iterator[int]) -> Iterator[Turn]:
     asks = form == "memory_new"
     if asks:
-        yield Turn(_asked(images[:1], _NEW), images[:1], "A")
+        yield Turn(lettered(images[:1], _NEW), images[:1], "A")
     for old, new in pairwise(images):
         pair = [old, new] if (side := next(sides)) else [new, old]
-        text = _asked(pair, _NEW if asks else "Look at these pictures.")
+        text = lettered(pair, _NEW if asks else "Look at these pictures.")
         yield Turn(text, pair, LETTERS[side] if asks else "OK")
 
 
@@ -94,4 +89,4 @@ def _testing(
         words, side = (_NEW, 1 - old_side) if form == "memory_new" else (_OLD, old_side)
         question = cast[learned].frame.about() | {"word": cast[learned].word}
         question |= {"options": list(LETTERS[:2]), "pair": f"p{order.index(learned) + 1}"}
-        yield Turn(_asked(pair, words), pair, LETTERS[side], question)
+        yield Turn(lettered(pair, words), pair, LETTERS[side], question)

@@ -7,9 +7,9 @@ from itertools import islice
 from random import Random
 
 from headcam.task_sets.conversation import IMAGE
-from headcam.task_sets.items import Item, Turn, make_item
+from headcam.task_sets.items import LETTERS, Item, Turn, lettered, make_item
 from headcam.tasks.dealing import dealt, grouped, in_turns, shuffled, with_answer_at
-from headcam.tasks.draw import LETTERS, Canvas
+from headcam.tasks.draw import Canvas
 from headcam.tasks.lexicon import Lexicon, sound_alike
 from headcam.tasks.material import Thing, TooLittleError, overlap
 
@@ -91,11 +91,10 @@ def images(
     places = dealt([cast[0][0].word for cast in chosen], len(LETTERS), random)
     for (answer, *others), place in zip(chosen, places, strict=True):
         shown, kinds = zip(*with_answer_at(place, answer, others, random), strict=True)
-        word, options = answer[0].word, "".join(f"({letter}) {IMAGE}\n" for letter in LETTERS)
-        text = f"{options}Which picture shows the {word}? Answer with its letter."
+        word, pictures = answer[0].word, [canvas.picture(thing.frame, thing.box) for thing in shown]
+        text = lettered(pictures, f"Which picture shows the {word}? Answer with its letter.")
         question = answer[0].frame.about() | {"word": word, "options": list(LETTERS)}
         question["distractors"] = [f"{k}: {t.word}" for t, k in zip(shown, kinds, strict=True)]
-        pictures = [canvas.picture(thing.frame, thing.box) for thing in shown]
         items.append(make_item(form, [Turn(text, pictures, LETTERS[place], question)]))
     return items
 

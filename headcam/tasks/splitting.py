@@ -35,9 +35,10 @@ def share_out(
         (thing for thing in things if thing.frame not in leaks),
         key=lambda t: (rank(t.frame), fingerprint(seed, t.frame.origin.recording, t.frame.number)),
     )
-    is_repeat = has_earlier_twin([thing.look for thing in things], range(len(things)))
     frames = list(dict.fromkeys(thing.frame for thing in things))
     repeats = set(compress(frames, has_earlier_twin([f.look for f in frames], range(len(frames)))))
+    things = [thing for thing in things if thing.frame not in repeats]
+    is_repeat = has_earlier_twin([thing.look for thing in things], range(len(things)))
 
     shares = {split: Share() for split in SPLITS if split in splits.values()}
     for event in events:
@@ -46,5 +47,5 @@ def share_out(
     for thing, is_old in zip(things, is_repeat, strict=True):
         share = shares[splits[thing.frame.origin.day]]
         share.crops += [thing] * (not is_old)
-        share.scenes += [thing] * (thing.frame not in repeats)
+        share.scenes.append(thing)
     return shares

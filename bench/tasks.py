@@ -1,0 +1,119 @@
+"""Building a benchmark of 25,000 items from a workspace, and scoring it.
+
+The frames are made of real ones. Detections and labels are made up and stored beforehand, as
+`mine` and `label` would leave them, so the detector's time is not in the figure.
+"""
+
+import json
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+
+from bench.measure import HEADCAM, peak_megabytes, print_table, seconds
+from headcam import FrameSettings, ShardSet, Source, make_shards
+from headcam.annotation.store import merge_labels
+from headcam.mining.detections import note_detector
+from headcam.mining.footage import stored_footage
+from headcam.mining.words import toddler_nouns
+from headcam.models.detector import DetectorSpec
+from headcam.pipelines.extract import plan_pieces
+from headcam.schemas.clips import Clip, Sighting
+from headcam.schemas.labels import DIRECTIONS, Label
+from headcam.schemas.videos import Probe, Recording, Span, Video
+from headcam.storage.catalog import Catalog
+from headcam.storage.clips import write_clips
+from headcam.storage.frame_store import FrameStore
+from headcam.storage.workspace import Workspace
+from headcam.tasks.spot import Spot, seconds_between_looks
+from headcam.tasks.things import Found, describe_things, save_things
+from headcam.video.still import upright
+
+_FRAMES, _CLIP_FRAMES = 100, 25
+_CELLS = [(x / 3, y / 2) for x in range(3) for y in range(2)]
+
+
+def collages(frames: ShardSet, random):
+    """Six tiles of real frames each, so that hardly two are near-duplicates."""
+    pool = [simplejpeg.decode_jpeg(frames[n].jpg) for n in range(min(len(frames), 600))]
+    pool = [image for image in pool if min(image.shape[:2]) > 128]
+
+    def tile():
+        image = pool[random.integers(len(pool))]
+        top, left = random.integers(np.subtract(image.shape[:2], (128, 114)))
+        return image[top : top + 128, left : left + 114]
+
+    while True:
+        collage = np.vstack([np.hstack([tile() for _ in range(3)]) for _ in range(2)])
+        yield simplejpeg.encode_jpeg(collage, 90, colorsubsampling="420")
+
+
+def make_workspace(space: Workspace, frames: ShardSet, videos: int) -> None:
+    random, store, catalog = np.random.default_rng(0), FrameStore(space), Catalog(space, "/", None)
+    pictures, clips, words = collages(frames, random), [], toddler_nouns()
+    for number in range(videos):
+        span = Span(None, None, None, 0, _FRAMES / 5, _FRAMES, 0)
+        probe = Probe("", random.bytes(16).hex(), duration_s=span.end_s, spans=(span,))
+        video = Video(Recording(f"{number}.mp4", "saycam", str(number), "S", 180 + number), probe)
+        catalog.put(video, None)
+        (piece,) = plan_pieces([video], FrameSettings())
+        with store.new_unit([piece.name]) as writer:
+            for frame in range(_FRAMES):
+                writer.add_frame(frame / 5, next(pictures))
+            writer.end_piece(piece.name, probe.content_id, [])
+        for start_s in range(0, _FRAMES // 5, _CLIP_FRAMES // 5):
+            track = tuple(Sighting(start_s + n / 5, 0.3, 0.3, 0.6, 0.6) for n in range(15))
+            times, way = (start_s, start_s + 4.4, start_s + 3), DIRECTIONS[random.integers(8)]
+            clip = Clip(f"c{len(clips):015x}", "", "ball", *times, "exit", way, True, track=track)
+            clips.append(replace(clip, content_id=probe.content_id))
+    catalog.save()
+    write_clips(space.known_clips, clips)
+    good = ("submitted", "Stable", "Fully Occluded", "Good")
+    merge_labels(space, [Label(clip.clip_id, "made up", *good) for clip in clips])
+
+    note_detector(space, spec := DetectorSpec("made up", None, "cpu"), None)
+    stored = stored_footage(space, None)
+    spot = Spot(space, spec, words, None, seconds_between_looks(stored))
+    for footage in stored:
+        reel, recording, rows = footage.reel(store), footage.video.probe.content_id[:16], []
+        for frame in range(2, _FRAMES, 5):
+            found = [
+                Found(
+                    words[random.integers(len(words))],
+                    (x + 0.03, y + 0.04, x + 0.3, y + 0.46),
+                    True,
+                )
+                for x, y in random.permutation(_CELLS)[: random.integers(1, 5)].tolist()
+            ]
+            rows += describe_things(
+                upright(reel.jpg(frame), 256), found, recording, frame, frame / 5
+            )
+        save_things(spot.path(footage), rows)
+
+
+def measure(folder: Path, frames: ShardSet, videos: int) -> list[str]:
+    shutil.rmtree(folder, ignore_errors=True)
+    make_workspace(space := Workspace.at(folder), frames, videos)
+    started = time.perf_counter()
+    driver, _ = peak_megabytes([*HEADCAM, "tasks", "build", "-w", folder, "--items", 11 * videos])
+    build_s, built = time.perf_counter() - started, space.tasks / "benchmark"
+    counts = json.loads((built / "benchmark.json").read_text())["items"]
+    items = sum(sum(splits.values()) for splits in counts.values())
+    size = sum(path.stat().st_size for path in built.rglob("*")) / 1e9
+    pictures = len(list(built.glob("images/*")))
+    copy_s = seconds(["cp", "-r", built, folder / "copy"])
+    seconds([*HEADCAM, "tasks", "run", "-w", folder, "--model", "oracle"])
+    score_s = seconds([*HEADCAM, "tasks", "score", "-w", folder])
+    shutil.rmtree(folder)
+    sizes = [f"{items:,}", f"{pictures:,}", f"{size:.1f} GB"]
+    return [*sizes, f"{build_s:.1f} s", f"{driver:.0f} MB", f"{copy_s:.1f} s", f"{score_s:.1f} s"]
+
+
+def run(footage: Path, cache: Path) -> None:
+    frames = ShardSet(make_shards(Source(footage, "folder"), cache / "frames", progress=False).path)
+    rows = [measure(cache / "tasks", frames, videos) for videos in (75, 750)]
+    header = ["Items", "Pictures", "Size", "Build", "Driver", "`cp -r` of the result", "Score"]
+    print_table("Building the benchmark", header, rows)

@@ -1,0 +1,15 @@
+"""The miner's suggestions as a file of labels, for the demo. Its annotator says whose they are."""
+
+from pathlib import Path
+
+from headcam.annotation.page import suggestions
+from headcam.schemas.labels import ANSWERS
+from headcam.storage.clips import read_clips
+from headcam.storage.csv_files import write_csv
+from headcam.storage.workspace import Workspace
+
+
+def write_suggested_labels(workspace: Path, file: Path) -> None:
+    clips = (clip for clip in read_clips(Workspace.at(workspace).candidates) if clip.verified)
+    rows = ((c.clip_id, "the miner (model-labelled)", *suggestions(c).values()) for c in clips)
+    write_csv(file, ("clip_id", "annotator", *ANSWERS), rows)

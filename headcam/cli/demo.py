@@ -1,0 +1,82 @@
+"""`headcam demo`."""
+
+import shlex
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import headcam
+from headcam.cli.common import JsonOption, clear_errors, printable, report, short, summary_fields
+from headcam.cli.shards import describe_shards, describe_verdict
+from headcam.schemas.errors import require_extra
+from headcam.schemas.settings import Source
+
+_DETECTOR, _MODEL = "facebook/detr-resnet-50", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def demo(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="Where the recordings and results go.")] = Path("demo"),
+    full: Annotated[
+        bool, Option("--full", help="Go on to a benchmark score. Downloads 700 MB of models.")
+    ] = False,
+    model: Annotated[str, Option(help="The model that --full tests.")] = _MODEL,
+    as_json: JsonOption = False,
+) -> None:
+    """Render a few sample recordings with SAYCam names, shard them and verify the shards."""
+    videos, workspace = folder / "videos", folder / "workspace"
+    with clear_errors(as_json):
+        from headcam.pipelines.demo import make_sample_recordings
+
+        for package in ("transformers", "jellyfish") if full else ():
+            require_extra(package, "mine,tasks")
+        typer.echo(f"Rendering sample recordings in {short(videos)}", err=True)
+        make_sample_recordings(videos)
+        if full:
+            _tour(context, videos, workspace, model, as_json)
+            return
+        made = headcam.make_shards(Source(videos, "saycam", child="S"), workspace)
+        verdict = headcam.verify_shards(made.path)
+    python, program = (
+        short(Path(sys.executable).with_name(name)) for name in ("python", "headcam")
+    )
+    read = "import sys, headcam; print(headcam.ShardSet(sys.argv[1])[0])"
+    lines = [
+        *describe_shards(made, str(workspace)),
+        *describe_verdict(verdict),
+        "",
+        "Try next:",
+        f"  {python} -c '{read}' {short(made.path)}",
+        f"  {program} shards {short(videos)} --dataset saycam --child SAY -w {short(workspace)}",
+        "  make demo FULL=1",
+        "  make shards CHILD=S VIDEOS=/path/to/saycam",
+    ]
+    report(as_json, summary_fields(made) | {"verified": verdict.ok}, lines)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def _tour(context: typer.Context, videos: Path, workspace: Path, model: str, as_json: bool) -> None:
+    """Each step is the command that a user would type."""
+    from headcam.annotation.suggested import write_suggested_labels
+
+    def step(why: str, *words: object) -> None:
+        arguments = [*map(str, words), "-w", str(workspace)]
+        typer.echo(f"\n# {why}\n$ headcam {printable(shlex.join(arguments))}", err=True)
+        with redirect_stdout(sys.stderr) if as_json and "--json" not in words else nullcontext():
+            status = context.find_root().command.main(arguments, "headcam", standalone_mode=False)
+        if status:
+            raise typer.Exit(status)
+
+    step("Take five frames a second, and shuffle them.", "shards", videos, "--dataset", "saycam")
+    mining = ("--proposer", "tracks", "--detector", _DETECTOR)
+    step("Find the moments at which an object goes out of view.", "mine", *mining)
+    write_suggested_labels(workspace, labels := workspace.with_name("labels.csv"))
+    why = "People would now use `headcam label serve`. Here the miner's own guesses stand in."
+    step(why, "label", "pull", "--from", labels)
+    step("Make questions. These few objects are not enough for every form.", "tasks", "build")
+    step("Put them to a model.", "tasks", "run", "--model", model)
+    step("Compare it with chance and the baselines.", "tasks", "score", *["--json"] * as_json)

@@ -1,0 +1,111 @@
+"""The benchmark with real models, a real browser, and the tools that are to read its files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from headcam import LlmSettings, run_tasks, score_tasks
+from headcam.models.local_vlm import LocalVlm
+from headcam.video.still import jpeg_of
+from tests.browser import opened
+from tests.helpers import cli_json, require_programs
+from tests.llm_server import completion
+from tests.test_task_scores import overall, seeing
+from tests.toy_boxes import build, items_of
+
+pytestmark = pytest.mark.e2e
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_from_video_files_to_a_score(tmp_path):
+    """The demo's videos, DETR, labels from a file, and a benchmark whose answers are known."""
+    scores = cli_json("demo", tmp_path, "--full", "--model", "oracle")["scores"]
+    exact = {s["model"]: s["accuracy"] for s in scores if not s["by"]}
+    assert (exact["oracle"], exact["always-first"], exact["question-only"]) == (1, 0.5, 0.5)
+    items = items_of(tmp_path / "workspace", "delayed_response_binary")
+    for question in (item["questions"][0] for item in items):
+        # The ball rolls towards the box, which is never far from the middle.
+        assert question["answer"] == ("right" if question["first_box"][0] < 0.45 else "left")
+
+
+def test_a_real_model_answers_from_the_pictures(real_data, workspace):
+    coco = real_data / "coco" / "annotations" / "instances_val2017.json"
+    words = ["cat", "bicycle", "toilet", "oven", "bottle", "car"]
+    build(workspace, coco=[coco], objects=words, tasks=["picture_vocabulary_images"], items=2)
+    for new in (2, 0):
+        ran = run_tasks(workspace, LlmSettings(model=MODEL), label="smol", progress=False)
+        assert (ran.answered, ran.new_replies) == (2, new)
+    (score,) = overall(score_tasks(workspace), "smol").values()
+    assert score.unreadable == score.missing == 0
+
+
+def test_remembered_pictures_change_no_reply():
+    red, blue = (jpeg_of(Image.new("RGB", (64, 64), colour)) for colour in ("red", "blue"))
+    asked = "Name the colour of the last picture in one word."
+    chats = [[("user", [*pictures, asked])] for pictures in ([red], [blue], [blue, red])]
+    remembering = [model.reply(chat, 4) for model in [LocalVlm(MODEL, "cpu")] for chat in chats]
+    assert "red" in remembering[0].text.lower() and "blue" in remembering[1].text.lower()
+    assert LocalVlm(MODEL, "cpu", remember_pictures=False).reply(chats[2], 4) == remembering[2]
+
+
+def test_datasets_loads_it_and_lmms_eval_gives_our_scores(coco, exits, workspace, server, tmp_path):
+    require_programs(str(python := Path(sys.prefix, "lmms", "bin", "python")))
+    shutil.copytree(exits, workspace)
+    build(workspace, coco=[coco], splits={"test": 1}, items=20)
+    folder = shutil.move(workspace / "tasks" / "benchmark", tmp_path / "passed on")
+    quiet = dict.fromkeys(
+        ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1"
+    )
+    env = os.environ | quiet | {"HF_HOME": str(tmp_path), "WANDB_MODE": "disabled"}
+    load = "import datasets, sys; x = datasets.load_dataset(sys.argv[1], 'memory_new')['test']; "
+    load += "assert len(x) == 2 and [i.size for i in x[1]['images']] == [(224, 224)] * 29"
+    subprocess.run([python, "-c", load, folder], check=True, env=env)
+
+    def sometimes_right(body, number):
+        asked = body["messages"][-1]["content"][-1]["text"]
+        if "Which picture" in asked and len(body["messages"]) % 3:
+            return seeing(body, number)
+        return completion(
+            "It goes up."
+            if "direction" in asked
+            else "A cat. Or B"
+            if "the c" in asked
+            else "A cat"
+        )
+
+    server.fault = sometimes_right
+    model = f"model=toy,base_url={server.url},api_key=none,httpx_trust_env=false"
+    command = [python, "-m", "lmms_eval", "--include_path", folder / "lmms", "--tasks", "headcam"]
+    command += ["--model", "openai", "--model_args", model, "--log_samples", "--output_path", "out"]
+    subprocess.run(command, check=True, env=env, cwd=tmp_path)
+    (results,) = tmp_path.glob("out/*/*_results.json")
+    theirs = json.loads(results.read_text())["results"]
+    run_tasks(workspace, LlmSettings(server.url), name=folder, progress=False)
+    (log,) = tmp_path.glob("out/*/*memory_new.jsonl")
+    scored = score_tasks(workspace, [log], name=folder)
+    assert len(ours := overall(scored, "toy")) == 10
+    for (form, metric), score in ours.items():
+        assert theirs[f"headcam_{form}"][f"{metric},none"] == pytest.approx(
+            score.accuracy, abs=1e-6
+        )
+    assert overall(scored, log.stem)["memory_new", "exact"].accuracy == 0.7
+
+
+def test_previews_show_their_pictures(boxes_benchmark, exits):
+    require_programs("chromium")
+    pages = [p for space in (boxes_benchmark, exits) for p in space.glob("tasks/*/*/preview.html")]
+    assert len(pages) == 7
+    with opened() as (page, requests):
+        for path in pages:
+            page.goto(path.as_uri())
+            page.wait_for_function(
+                "() => [...document.images].slice(0, 4).every(i => i.naturalWidth)"
+            )
+            assert "<image>" not in page.inner_text("body") and "→" in page.inner_text("article")
+    assert all(url.startswith("file:") for url in requests)
