@@ -9,5 +9,5 @@ packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])';
 
 .venv/bin/python -m venv --without-pip "$folder"
 packages .venv > "$(packages "$folder")/borrowed.pth"
-"$folder/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts lmms-eval==0.7.3
+"$folder/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts lmms-eval==0.7.3 'filelock<4'
 touch "$folder/done"

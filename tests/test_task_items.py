@@ -296,6 +296,7 @@ def test_builds_are_seeded_and_name_no_source(coco, boxes_benchmark, exits, tmp_
     [
         "ball\nTeddy Bears\n\n# toys\ncup\n",
         '\ufeffMy list\r\n\r\nWord\r\nBall\r\n"teddy bear"\r\ncups\r\n,\r\n',
+        "\uff42all\nteddy\u00a0bear\ncup",
         "word;Category\nball;\nteddy bear;\ncup;",
         "item_id,item_definition\n1,ball\n2,teddy bear (toy, soft)\n3,cup/mug".replace(", s", " s"),
     ],

@@ -1,6 +1,7 @@
 """Objects' names: "a red ball" and "balls" are both `ball`."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -57,12 +58,14 @@ _ROOM = _words("""
     window door doorway stair staircase corner counter countertop surface background foreground
     scene view shadow light lighting sky grass road image frame picture camera none nothing object
 """)
+_NO_OBJECTS = _BODY | _ROOM
 
 
 @lru_cache(maxsize=1 << 14)
 def normalise_name(text: str) -> str:
     """Empty if no name is left."""
-    text = re.sub(r"\(.*?\)|\b\w+['’]s\b", " ", text[:200].lower())  # noqa: RUF001
+    text = unicodedata.normalize("NFKC", text[:200])
+    text = re.sub(r"\(.*?\)|\b\w+['’]s\b", " ", text.lower())  # noqa: RUF001
     text = " ".join(re.findall(r"[^\W\d_]+", text))
     words = _RELATION.split(_QUANTITY.sub("", text))[0].split()
     while len(words) > 1 and words[0] in _MODIFIERS:
@@ -80,7 +83,7 @@ def normalise_name(text: str) -> str:
 
 def is_object(name: str) -> bool:
     """The wearer's body and the room itself are not."""
-    return bool(name) and name.rpartition(" ")[2] not in _BODY | _ROOM
+    return bool(name) and name.rpartition(" ")[2] not in _NO_OBJECTS
 
 
 def normalise_words(words: Iterable[str]) -> tuple[str, ...]:
