@@ -12,16 +12,8 @@ from bench.measure import machine
 from bench.peers import PEERS
 
 SUITES = (
-    "shards",
-    "memory",
-    "jobs",
-    "stream",
-    "training",
-    "learning",
-    "mining",
-    "labels",
-    "tasks",
-    "vlm",
+    *("shards", "memory", "jobs", "views", "orientation", "stream", "training", "learning"),
+    *("mining", "labels", "tasks", "vlm"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
@@ -35,7 +27,7 @@ options = parser.parse_args()
 
 suites = options.suite or SUITES
 print(machine())
-if {"shards", "jobs", "memory"} & set(suites):
+if {"shards", "jobs", "memory", "views"} & set(suites):
     if not (ffmpeg := shutil.which("ffmpeg")):
         raise SystemExit(
             "Put a recent ffmpeg on PATH, with its shared libraries, such as conda-forge's."

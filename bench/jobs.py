@@ -18,6 +18,7 @@ from headcam.jobs.ray_node import RayNode
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Stage
 from headcam.pipelines.extract import plan_pieces
+from headcam.schemas.quality import Quality
 from headcam.schemas.videos import Video
 from headcam.sources.find import find_recordings
 from headcam.storage.catalog import Catalog
@@ -72,7 +73,10 @@ def finished_saycam(folder: Path, out: Path) -> list:
         probe = probe_video(file, "")
     for number in range(1, VIDEOS):
         shutil.copy(first, folder / f"S_20200101_0600_{number:04d}.mp4")
-    listing, workspace = find_recordings(Source(folder, "saycam"), 0, out), Workspace(out)
+    listing, workspace = (
+        find_recordings(Source(folder, "saycam"), 0, Workspace(out)),
+        Workspace(out),
+    )
     catalog, videos = Catalog(workspace, str(listing.folder), listing.videos), []
     for number, recording in enumerate(listing.recordings):
         stamp = listing.folder.state(recording.video).stamp
@@ -84,7 +88,7 @@ def finished_saycam(folder: Path, out: Path) -> list:
     pieces = plan_pieces(videos, FrameSettings())
     for piece in pieces:
         with FrameStore(workspace).new_unit([piece.name]) as writer:
-            writer.add_frame(piece.span.start_s, b"picture!")
+            writer.add_frame(piece.span.start_s, b"picture!", Quality(128, 50, 0.3, False))
             writer.end_piece(piece.name, piece.video.probe.content_id, [])
     return pieces
 

@@ -9,7 +9,8 @@ from bench.inputs import make_reel, repeat_reel
 from bench.measure import HEADCAM, peak_megabytes, print_table
 from headcam import ShardSet
 from headcam.jobs.runner import Runner
-from headcam.pipelines.pack import pack_shards
+from headcam.pipelines.pack import Part, pack_shards
+from headcam.schemas.quality import Quality
 from headcam.schemas.videos import Probe, Recording, Video
 from headcam.storage.folders import folder_at
 from headcam.storage.frame_store import FrameStore
@@ -20,19 +21,20 @@ FRAMES_IN_UNIT, UNITS_IN_VIDEO = 300, 15
 
 def pack_many(folder: Path, frames: int) -> None:
     """Store, pack and open a set of SAYCam's shape. Pictures are eight bytes, to fit any disk."""
-    store, pieces = FrameStore(Workspace(folder)), []
+    store, parts = FrameStore(Workspace(folder)), []
     for unit in range(frames // FRAMES_IN_UNIT):
         number, part = divmod(unit, UNITS_IN_VIDEO)
         name = f"S_20200101_0600_{number:04d}"
         recording = Recording(f"{name}.mp4", "saycam", name, "S", 183)
         with store.new_unit([str(unit)]) as writer:
             for frame in range(part * FRAMES_IN_UNIT, (part + 1) * FRAMES_IN_UNIT):
-                writer.add_frame(frame / 5, b"picture!")
+                writer.add_frame(frame / 5, b"picture!", Quality(128, 50, 0.3, False))
             writer.end_piece(str(unit), f"{number:016x}", [])
-        pieces.append((Video(recording, Probe("", f"{number:016x}")), writer.pieces[0]))
+        parts += [Part(Video(recording, Probe("", f"{number:016x}")), [])] * (part == 0)
+        parts[-1].pieces.append(writer.pieces[0])
     started = time.perf_counter()
     with Runner(progress=False) as runner:
-        pack_shards(pieces, store, folder_at(folder / "S"), {"seed": 0}, runner)
+        pack_shards(parts, store, folder_at(folder / "S"), {"seed": 0}, runner)
     packed = time.perf_counter()
     shards = ShardSet(folder / "S")
     opened = time.perf_counter()

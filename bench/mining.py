@@ -9,7 +9,6 @@ from headcam import LlmSettings, MineSettings, Source, make_shards
 from headcam.mining import describe, propose
 from headcam.mining.ask import USUAL_LINE, Asker
 from headcam.mining.detections import UNSURE_SHARE, Detections
-from headcam.mining.footage import stored_footage
 from headcam.mining.prompt_files import read_prompts
 from headcam.mining.search import find_endings
 from headcam.mining.survey import survey, surveyed
@@ -18,6 +17,7 @@ from headcam.mining.verify import as_clip, joined, search
 from headcam.mining.words import normalise_name, toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.models.llm import Llm, Usage
+from headcam.pipelines.footage import stored_footage
 from headcam.storage.workspace import Workspace
 
 DETR = DetectorSpec("facebook/detr-resnet-50", None, "cpu")

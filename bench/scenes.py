@@ -10,9 +10,9 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from headcam.mining.footage import Reel
 from headcam.mining.words import normalise_name
 from headcam.models.detector import Detection
+from headcam.pipelines.footage import Reel
 from headcam.schemas.labels import DIRECTIONS
 
 SIZE, FPS, SECONDS = np.array([340, 256]), 5, 8

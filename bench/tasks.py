@@ -17,12 +17,13 @@ from bench.measure import HEADCAM, peak_megabytes, print_table, seconds
 from headcam import FrameSettings, ShardSet, Source, make_shards
 from headcam.annotation.store import merge_labels
 from headcam.mining.detections import note_detector
-from headcam.mining.footage import stored_footage
 from headcam.mining.words import toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.pipelines.extract import plan_pieces
+from headcam.pipelines.footage import stored_footage
 from headcam.schemas.clips import Clip, Sighting
 from headcam.schemas.labels import DIRECTIONS, Label
+from headcam.schemas.quality import Quality
 from headcam.schemas.videos import Probe, Recording, Span, Video
 from headcam.storage.catalog import Catalog
 from headcam.storage.clips import write_clips
@@ -62,7 +63,7 @@ def make_workspace(space: Workspace, frames: ShardSet, videos: int) -> None:
         (piece,) = plan_pieces([video], FrameSettings())
         with store.new_unit([piece.name]) as writer:
             for frame in range(_FRAMES):
-                writer.add_frame(frame / 5, next(pictures))
+                writer.add_frame(frame / 5, next(pictures), Quality(128, 50, 0.3, False))
             writer.end_piece(piece.name, probe.content_id, [])
         for start_s in range(0, _FRAMES // 5, _CLIP_FRAMES // 5):
             track = tuple(Sighting(start_s + n / 5, 0.3, 0.3, 0.6, 0.6) for n in range(15))

@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     from headcam.mining.mine import mine as mine
     from headcam.pipelines.clean import plan_clean as plan_clean
     from headcam.pipelines.make_shards import make_shards as make_shards
+    from headcam.pipelines.make_view import pack as pack
     from headcam.pipelines.status import workspace_status as workspace_status
     from headcam.pipelines.verify_shards import verify_shards as verify_shards
+    from headcam.purge.plan import plan_purge as plan_purge
+    from headcam.reports.orient import orient as orient
+    from headcam.reports.report import write_report as write_report
     from headcam.schemas.errors import HeadcamError as HeadcamError
     from headcam.schemas.labels import StudioSettings as StudioSettings
     from headcam.schemas.labels import UsableRule as UsableRule
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from headcam.schemas.settings import FrameSettings as FrameSettings
     from headcam.schemas.settings import Source as Source
     from headcam.schemas.tasks import TaskSettings as TaskSettings
+    from headcam.schemas.views import View as View
     from headcam.shards.shard_set import Sample as Sample
     from headcam.shards.shard_set import ShardSet as ShardSet
     from headcam.shards.stream import Batch as Batch
@@ -56,6 +61,7 @@ _HOMES = {
     "StudioSettings": "schemas.labels",
     "TaskSettings": "schemas.tasks",
     "UsableRule": "schemas.labels",
+    "View": "schemas.views",
     "build_tasks": "tasks.build",
     "estimate_mining": "mining.mine",
     "export_usable": "annotation.export",
@@ -64,7 +70,10 @@ _HOMES = {
     "measure_input": "training.data",
     "mine": "mining.mine",
     "normalise": "training.augment",
+    "orient": "reports.orient",
+    "pack": "pipelines.make_view",
     "plan_clean": "pipelines.clean",
+    "plan_purge": "purge.plan",
     "pull_labels": "annotation.session",
     "push_clips": "annotation.session",
     "run_tasks": "tasks.run",
@@ -75,6 +84,7 @@ _HOMES = {
     "train_config": "training.methods",
     "verify_shards": "pipelines.verify_shards",
     "workspace_status": "pipelines.status",
+    "write_report": "reports.report",
 }
 __all__ = list(_HOMES)
 

@@ -157,3 +157,17 @@ def exits(tmp_path_factory):
     label_all(workspace)
     build(workspace, tasks=["delayed-response"])
     return workspace
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Nine recordings of 30 samples, whose workspace has outlived them. Copy before changing."""
+    names = ["S_20200101_0600_9", "S_20200101_0600_10", "S_20200215_0714_01", "S_20200420_0919_01"]
+    names += ["S_20200630_1129_01", "S_20200701_1200_01", "A_20200301_0800_01"]
+    names += ["A_20210301_2000_01", "Y_20200505_0700_01"]
+    folder = tmp_path_factory.mktemp("family")
+    for seed, name in enumerate(names):
+        write_video(folder / "first" / f"{name}.mp4", steady(180), seed=seed)
+    shard(folder / "first", folder / "workspace", "saycam")
+    videos = (folder / "first").rename(folder / "videos")
+    return SimpleNamespace(names=names, videos=videos, workspace=folder / "workspace")

@@ -38,7 +38,7 @@ def check_against_plain_decode(path, fps, read=iter, first_number=0):
     assert [number_in(frame.jpg) for frame in frames] == [first_number + p for p in places]
     assert [frame.time_s for frame in frames] == [float(times[p] - times[0]) for p in places]
     renderer = Renderer(probed(path).probe, None, FrameSettings(), turned=False)
-    assert [frame.jpg for frame in frames] == [renderer.jpeg(plain[p][1]) for p in places]
+    assert [frame.jpg for frame in frames] == [renderer.jpeg(plain[p][1])[0] for p in places]
 
 
 @given(
@@ -231,7 +231,7 @@ def test_real_footage_equals_a_plain_decode(real_data, span_frames):
         for time, frame in decode_all(path):
             times.append(time)
             if float(time - times[0]) in ours:
-                jpgs.append(renderer.jpeg(frame))
+                jpgs.append(renderer.jpeg(frame)[0])
         wanted = [float(times[p] - times[0]) for p in expected_samples(times, 5)]
         assert [frame.time_s for frame in frames] == wanted, path
         assert [frame.jpg for frame in frames] == jpgs, path

@@ -89,7 +89,8 @@ def test_datasets_loads_it_and_lmms_eval_gives_our_scores(coco, exits, workspace
     run_tasks(workspace, LlmSettings(server.url), name=folder, progress=False)
     (log,) = tmp_path.glob("out/*/*memory_new.jsonl")
     scored = score_tasks(workspace, [log], name=folder)
-    assert len(ours := overall(scored, "toy")) == 10
+    ours = overall(scored, "toy")
+    assert len(ours) == 10
     for (form, metric), score in ours.items():
         assert theirs[f"headcam_{form}"][f"{metric},none"] == pytest.approx(
             score.accuracy, abs=1e-6

@@ -3,12 +3,12 @@ import pytest
 import simplejpeg
 
 from bench.mining import score_scenes
-from headcam.mining.footage import Reel
 from headcam.mining.propose import Proposal
 from headcam.mining.survey import survey
 from headcam.mining.tracks import Scene
 from headcam.mining.verify import check, joined, search
 from headcam.models.detector import Detection
+from headcam.pipelines.footage import Reel
 from tests.toy_world import SIZE, boxes_in, picture
 
 HEADINGS = {

@@ -15,6 +15,7 @@ from headcam.schemas.clips import Clip
 from headcam.schemas.errors import HeadcamError
 from headcam.storage.clips import cut_clip_ids, read_clips
 from headcam.storage.locks import locked
+from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 
 _TASKS_IN_AN_IMPORT = 2000
@@ -37,7 +38,7 @@ def push_to(
     clips = [clip for clip in read_clips(workspace.candidates) if clip.verified]  # best first
     with locked(workspace.bookkeeping / "push.lock"):
         project = _prepare_project(studio, workspace, annotators)
-        there = _clips_on_server(studio)
+        there = _clips_on_server(studio, workspace)
         # After the loss of a server, finished clips are not asked about again.
         labels = read_labels(workspace)
         votes = Counter(label.clip_id for label in votes_of(labels))
@@ -66,7 +67,7 @@ def push_to(
         if new and studio.call("GET", f"projects/{project['id']}/")["task_number"] > len(
             there
         ) + len(new):
-            _clips_on_server(studio)
+            _clips_on_server(studio, workspace)
     url = f"{studio.url}/projects/{project['id']}/data?labeling=1"
     return PushSummary(
         url, len(new), len(there) + len(new), sum(c.clip_id not in cut for c in clips)
@@ -99,14 +100,16 @@ def _prepare_project(
     return project
 
 
-def _clips_on_server(studio: Studio) -> set[str]:
-    """Removes the doubles that nobody has touched."""
+def _clips_on_server(studio: Studio, workspace: Workspace) -> set[str]:
+    """Removes the doubles that nobody has touched, and the tasks of clips that were purged."""
     tasks = [task for task in studio.tasks(annotations=False) if "clip_id" in task["data"]]
-    seen: set[str] = set()
+    seen, withdrawals = set[str](), Withdrawals(workspace)
     for task in sorted(tasks, key=lambda task: not _is_touched(task)):
-        if task["data"]["clip_id"] in seen and not _is_touched(task):
+        clip_id = task["data"]["clip_id"]
+        if withdrawals.has_clip(clip_id) or (clip_id in seen and not _is_touched(task)):
             studio.call("DELETE", f"tasks/{task['id']}/")
-        seen.add(task["data"]["clip_id"])
+        else:
+            seen.add(clip_id)
     return seen
 
 

@@ -1,4 +1,4 @@
-"""`labels/labels.parquet`: every annotation that was ever pulled or read. No row is removed."""
+"""`labels/labels.parquet`: every annotation that was pulled or read. Only a purge removes one."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -13,6 +13,7 @@ from headcam.schemas.labels import QUESTIONS, Label
 from headcam.storage.atomic import atomic_file
 from headcam.storage.locks import locked
 from headcam.storage.tables import arrow_type, kept_rows, table_bytes, versioned_schema
+from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(versions.LABELS, **{f.name: arrow_type(f.type) for f in fields(Label)})
@@ -50,7 +51,8 @@ def merge_labels(
         places: dict[tuple[str, str], list[int]] = {}
         for place, label in enumerate(labels):
             places.setdefault(_key(label), []).append(place)
-        for new in news:
+        withdrawals = Withdrawals(workspace)
+        for new in (label for label in news if not withdrawals.has_clip(label.clip_id)):
             candidates = places.setdefault(_key(new), [])
             place = next((p for p in candidates if _is_same(labels[p], new)), len(labels))
             if place == len(labels):
@@ -67,10 +69,21 @@ def merge_labels(
                 labels[place] = replace(label, status="deleted")
         added, labels = len(labels) - len(before), labels + flags
         if labels != before:
-            with atomic_file(workspace.label_table, durable=True) as file:
-                file.write(table_bytes(pa.Table.from_pylist(list(map(vars, labels)), SCHEMA)))
+            _write(workspace, labels)
     changed = sum(old != new for old, new in zip(before, labels, strict=False))
     return Changes(added, changed, labels)
+
+
+def forget_labels(workspace: Workspace, clip_ids: set[str]) -> None:
+    with locked(workspace.bookkeeping / "labels.lock"):
+        labels = read_labels(workspace)
+        if any(label.clip_id in clip_ids for label in labels):
+            _write(workspace, [label for label in labels if label.clip_id not in clip_ids])
+
+
+def _write(workspace: Workspace, labels: list[Label]) -> None:
+    with atomic_file(workspace.label_table, durable=True) as file:
+        file.write(table_bytes(pa.Table.from_pylist(list(map(vars, labels)), SCHEMA)))
 
 
 def _key(label: Label) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import typer
 
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.settings import EngineName
+from headcam.storage.disk import format_bytes
 
 WorkspaceOption = Annotated[
     str, typer.Option("--workspace", "-w", metavar="DIR", help="The folder for all results.")
@@ -28,6 +30,15 @@ ChildOption = Annotated[str | None, typer.Option(help="SAYCam: S, A, Y or SAY.")
 ObjectsOption = Annotated[
     str | None, typer.Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
 ]
+OutOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR", help="A folder or URL for the set.", show_default="WORKSPACE/shards"
+    ),
+]
+DiskCheckOption = Annotated[bool, typer.Option(help="Stop first if the disk looks too small.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")]
 
 _MAX_LISTED = 10
 
@@ -49,6 +60,21 @@ def clear_errors(as_json: bool) -> Iterator[None]:
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the command again to go on from here.", err=True)
         raise typer.Exit(130) from None
+
+
+def confirmed(yes: bool) -> bool:
+    return yes or (sys.stdin.isatty() and typer.confirm("Remove?", err=True))
+
+
+def made_set(summary: Any) -> str:
+    hours = summary.hours
+    length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+    content = f"frames from {summary.videos:,} video(s), {length},"
+    return (
+        f"{'Made' if summary.rebuilt else 'Already up to date:'} {short(summary.path)}: "
+        f"{summary.frames:,} {content if summary.videos else 'images'} in "
+        f"{summary.shards:,} shard(s), {format_bytes(summary.size_bytes)}."
+    )
 
 
 def summary_fields(summary: Any) -> dict[str, Any]:

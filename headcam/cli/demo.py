@@ -27,7 +27,7 @@ def demo(
     model: Annotated[str, Option(help="The model that --full tests.")] = _MODEL,
     as_json: JsonOption = False,
 ) -> None:
-    """Render a few sample recordings with SAYCam names, shard them and verify the shards."""
+    """Render a few sample recordings with SAYCam names, shard them, and show them on a page."""
     videos, workspace = folder / "videos", folder / "workspace"
     with clear_errors(as_json):
         from headcam.pipelines.demo import make_sample_recordings
@@ -40,7 +40,7 @@ def demo(
             _tour(context, videos, workspace, model, as_json)
             return
         made = headcam.make_shards(Source(videos, "saycam", child="S"), workspace)
-        verdict = headcam.verify_shards(made.path)
+        verdict, page = headcam.verify_shards(made.path), headcam.write_report(workspace)
     python, program = (
         short(Path(sys.executable).with_name(name)) for name in ("python", "headcam")
     )
@@ -48,6 +48,7 @@ def demo(
     lines = [
         *describe_shards(made, str(workspace)),
         *describe_verdict(verdict),
+        f"Open {short(page.path)} in a browser to see the recordings.",
         "",
         "Try next:",
         f"  {python} -c '{read}' {short(made.path)}",
@@ -78,5 +79,6 @@ def _tour(context: typer.Context, videos: Path, workspace: Path, model: str, as_
     why = "People would now use `headcam label serve`. Here the miner's own guesses stand in."
     step(why, "label", "pull", "--from", labels)
     step("Make questions. These few objects are not enough for every form.", "tasks", "build")
-    step("Put them to a model.", "tasks", "run", "--model", model)
+    step("Show all that on one page.", "report")
+    step("Put the questions to a model.", "tasks", "run", "--model", model)
     step("Compare it with chance and the baselines.", "tasks", "score", *["--json"] * as_json)

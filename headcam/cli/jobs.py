@@ -1,6 +1,5 @@
 """`headcam status`, `clean` and `submit`."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,16 @@ import typer
 from typer import Argument, Option
 
 import headcam
-from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
+from headcam.cli.common import (
+    DryRunOption,
+    JsonOption,
+    WorkspaceOption,
+    YesOption,
+    clear_errors,
+    confirmed,
+    report,
+    short,
+)
 from headcam.cli.train import checked_config
 from headcam.schemas.errors import UsageError
 from headcam.schemas.settings import Spread
@@ -46,8 +54,8 @@ def _describe_job(job: "JobStatus", workspace: str) -> Iterator[str]:
 def clean(
     workspace: WorkspaceOption = "workspace",
     shards: Annotated[bool, Option("--shards", help="Remove shard sets too.")] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    yes: YesOption = False,
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Free what can be made again from the videos: stored frames, and leftovers of stopped runs."""
@@ -59,8 +67,7 @@ def clean(
             )
         for kept in plan.kept:
             typer.echo(f"To keep: {kept}", err=as_json)
-        removes = bool(plan.removals) and not dry_run
-        removes = removes and (yes or (sys.stdin.isatty() and typer.confirm("Remove?", err=True)))
+        removes = bool(plan.removals) and not dry_run and confirmed(yes)
         if removes:
             plan.carry_out()
     size = sum(removal.size_bytes for removal in plan.removals)

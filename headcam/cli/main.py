@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import demo, jobs, label, mine, shards, tasks, train
+from headcam.cli import demo, jobs, label, mine, shards, tasks, train, views
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -21,10 +21,14 @@ for command in (
     demo.demo,
     shards.shards,
     shards.verify,
+    views.report,
+    views.orient,
+    views.pack,
     train.train,
     mine.mine,
     jobs.status,
     jobs.clean,
+    views.purge,
 ):
     app.command()(command)
 app.add_typer(label.app, name="label")

@@ -10,18 +10,20 @@ from typer import Argument, Option
 import headcam
 from headcam.cli.common import (
     ChildOption,
+    DiskCheckOption,
     EngineOption,
     JsonOption,
+    OutOption,
     WorkersOption,
     WorkspaceOption,
     clear_errors,
     listed,
+    made_set,
     report,
     short,
     summary_fields,
 )
 from headcam.schemas.settings import Dataset, FrameSettings, Recipe, Source
-from headcam.storage.disk import format_bytes
 
 if TYPE_CHECKING:
     from headcam.pipelines.make_shards import ShardsSummary
@@ -61,14 +63,15 @@ def shards(
         Recipe, Option(help="The whole picture, or the 224-pixel crop of the 2020 paper.")
     ] = FrameSettings.recipe,
     seed: Annotated[int, Option(help="For the shuffle and for --hours.")] = 0,
-    out: Annotated[
-        str | None,
-        Option(metavar="DIR", help="A folder or URL for the set.", show_default="WORKSPACE/shards"),
-    ] = None,
+    out: OutOption = None,
     engine: EngineOption = None,
     workers: WorkersOption = None,
     strict: Annotated[bool, Option("--strict", help="Fail if any file is bad.")] = False,
-    disk_check: Annotated[bool, Option(help="Stop first if the disk looks too small.")] = True,
+    disk_check: DiskCheckOption = True,
+    orientation_check: Annotated[
+        bool | None,
+        Option(help="Correct files that are the other way up.", show_default="for saycam, folder"),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Turn videos into a shuffled WebDataset shard set. Only what is missing is done."""
@@ -86,10 +89,14 @@ def shards(
             workers=workers,
             strict=strict,
             check_disk=disk_check,
+            check_orientation=orientation_check,
         )
     next_step = f"Next: headcam verify {short(summary.path)}"
     next_step += f" --source {short(videos)}" * (dataset != "images")
-    report(as_json, summary_fields(summary), [*describe_shards(summary, workspace), next_step])
+    look = [f"To see the recordings: headcam report -w {short(workspace)}"] * (dataset != "images")
+    report(
+        as_json, summary_fields(summary), [*describe_shards(summary, workspace), *look, next_step]
+    )
 
 
 def verify(
@@ -112,14 +119,7 @@ def verify(
 
 
 def describe_shards(summary: "ShardsSummary", workspace: str) -> Iterator[str]:
-    hours = summary.hours
-    length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
-    content = f"frames from {summary.videos:,} video(s), {length},"
-    yield (
-        f"{'Made' if summary.rebuilt else 'Already up to date:'} {short(summary.path)}: "
-        f"{summary.frames:,} {content if summary.videos else 'images'} in "
-        f"{summary.shards:,} shard(s), {format_bytes(summary.size_bytes)}."
-    )
+    yield made_set(summary)
     yield from summary.notes
     if summary.problems:
         table = short(Path(workspace, "problems.csv"))

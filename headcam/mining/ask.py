@@ -5,7 +5,7 @@ a budget and a rate limit.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,13 +15,13 @@ from headcam.jobs.runner import Runner
 from headcam.jobs.tally import Tally
 from headcam.mining import describe, propose
 from headcam.mining.describe import Description, describe_request, sent_size
-from headcam.mining.footage import Footage
 from headcam.mining.prompt_files import Prompts
 from headcam.mining.propose import Proposal, merged, propose_request, windows
 from headcam.mining.survey import surveyed
 from headcam.models.llm import Failed, Llm, Usage
 from headcam.models.llm_batch import Batches
 from headcam.models.llm_request import Request
+from headcam.pipelines.footage import Footage
 from headcam.schemas.clips import Gap
 from headcam.storage.workspace import Workspace
 
@@ -38,6 +38,7 @@ class Answers:
 
 
 class _Plan(NamedTuple):
+    recording: str
     times: list[float]
     groups: list[tuple[slice, Request[list[Description]]]]
 
@@ -55,11 +56,12 @@ class Asker:
         frames = frames * (len(frames) > 1)  # nothing can go out of view in one
         height, width = simplejpeg.decode_jpeg_header(reel.jpg(0))[:2]
         parts = (slice(start, start + step) for start in range(0, len(frames), step))
-        prompt = self.prompts.describe
+        prompt, size = self.prompts.describe, sent_size(width, height)
         groups = [
-            (p, describe_request(prompt, reel, frames[p], sent_size(width, height))) for p in parts
+            (part, replace(describe_request(prompt, reel, frames[part], size), about=footage.id))
+            for part in parts
         ]
-        return _Plan(reel.times[frames].tolist(), groups)
+        return _Plan(footage.id, reel.times[frames].tolist(), groups)
 
     def _windows(self, plan: _Plan) -> Iterator[tuple[slice, Request[list[Proposal]] | None]]:
         """A window has no request while a description in it may still come."""
@@ -72,7 +74,10 @@ class Asker:
         for window in windows(len(seen)):
             is_ready = any(seen[window]) and not any(is_due[window])
             arguments = (self.prompts.propose, plan.times[window], seen[window])
-            yield window, propose_request(*arguments) if is_ready else None
+            yield (
+                window,
+                replace(propose_request(*arguments), about=plan.recording) if is_ready else None,
+            )
 
     def estimate(self, videos: Iterable[Footage]) -> Usage:
         """Of the requests that have no stored reply."""
@@ -89,9 +94,10 @@ class Asker:
             is_due = any(llm.next_try(request) for _, request in plan.groups)
             for window, ready in self._windows(plan):
                 times = plan.times[window]
-                usual = propose_request(self.prompts.propose, times, [USUAL_LINE] * len(times))
-                if ready or is_due:
-                    count(ready or usual, propose.USUAL_TOKENS)
+                if not ready and is_due:
+                    ready = propose_request(self.prompts.propose, times, [USUAL_LINE] * len(times))
+                if ready:
+                    count(ready, propose.USUAL_TOKENS)
         return usage
 
     def ask(self, videos: list[Footage], runner: Runner) -> Answers:

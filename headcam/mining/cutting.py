@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.mining.footage import Footage
+from headcam.pipelines.footage import Footage
 from headcam.pipelines.probe_files import cannot_read
 from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.videos import Video

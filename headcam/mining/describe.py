@@ -9,9 +9,9 @@ import simplejpeg
 from PIL import Image
 from pydantic import BaseModel
 
-from headcam.mining.footage import Reel
 from headcam.mining.words import is_object, normalise_name
 from headcam.models.llm_request import BadReplyError, Picture, Request, strict_object
+from headcam.pipelines.footage import Reel
 
 USUAL_TOKENS = 45
 """Of one frame's description."""

@@ -8,11 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from headcam.mining.footage import Footage, Reel
 from headcam.mining.words import normalise_name
 from headcam.models.detector import Detection, DetectorSpec
+from headcam.pipelines.footage import Footage, Reel
 from headcam.schemas import versions
-from headcam.schemas.fingerprint import fingerprint
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.tables import load_table, save_table, versioned_schema
 from headcam.storage.workspace import Workspace
@@ -63,7 +62,7 @@ class Detections:
         """`words` is empty for a detector with fixed classes."""
         self._video, self._reel, self._spec, self._words = footage.name, reel, spec, words
         self._least_score = UNSURE_SHARE * confidence
-        name = fingerprint(footage.fingerprint, spec.fingerprint, words, self._least_score)
+        name = footage.file_name(spec.fingerprint, words, self._least_score)
         self._path = workspace.mining / "detections" / f"{name}.parquet"
         self._found: dict[int, list[Detection]] = {}
         table = load_table(self._path, SCHEMA)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from headcam.mining.appearance import is_partly_in_view, locate, looks_much_the_same, whole_views
-from headcam.mining.survey import DARK, Values
+from headcam.mining.survey import Values
 from headcam.mining.tracks import Scene, Track, own_velocity, travel
 from headcam.schemas.labels import DIRECTIONS
+from headcam.schemas.quality import DARK
 
 IN_VIEW = "still in view, or soon back"
 PARTLY_IN_VIEW = "still partly in view"

@@ -8,7 +8,6 @@ from headcam.jobs.job import open_job
 from headcam.mining.ask import Asker
 from headcam.mining.cutting import cut_missing
 from headcam.mining.detections import note_detector
-from headcam.mining.footage import damage_as, stored_footage
 from headcam.mining.identity import with_ids
 from headcam.mining.prompt_files import read_prompts
 from headcam.mining.stages import load_detector_once, survey_missing, verify_missing
@@ -16,6 +15,7 @@ from headcam.mining.verify import Errand, Verify
 from headcam.mining.words import normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.models.llm import Llm, Usage
+from headcam.pipelines.footage import damage_as, stored_footage
 from headcam.schemas.clips import Gap
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.mining import LlmSettings, MineSettings

@@ -8,11 +8,11 @@ from typing import Any
 from headcam.jobs.progress import HOURS_OF_VIDEO
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.mining.footage import Footage, damage_as
 from headcam.mining.survey import survey_path, surveyed
 from headcam.mining.verify import Errand, Verify
 from headcam.mining.words import normalise_name
 from headcam.models.detector import DetectorSpec
+from headcam.pipelines.footage import Footage, damage_as
 from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.storage.clips import load_clips

@@ -11,16 +11,16 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from headcam.mining.footage import Footage, Reel
+from headcam.pipelines.footage import Footage, Reel
 from headcam.schemas import versions
-from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.quality import DARK
 from headcam.storage.frame_store import FrameStore
 from headcam.storage.tables import load_table, numpy_column, save_table, versioned_schema
 from headcam.storage.workspace import Workspace
+from headcam.video.quality import sharpness
 
 Values = NDArray[Any]
 
-DARK = 18
 _BLURRED = 0.55  # of the video's usual sharpness: a soft lens must not rule out every frame
 _WIDTH, _HEIGHT = 96, 72
 _WINDOW = np.outer(np.hanning(_HEIGHT), np.hanning(_WIDTH)).astype(np.float32) ** 0.5
@@ -75,11 +75,7 @@ _SCHEMA = versioned_schema(versions.MINING, **{f.name: pa.float64() for f in fie
 
 
 def survey_path(workspace: Workspace, footage: Footage) -> Path:
-    return (
-        workspace.mining
-        / "surveys"
-        / f"{fingerprint(versions.MINING, footage.fingerprint)}.parquet"
-    )
+    return workspace.mining / "surveys" / f"{footage.file_name(versions.MINING)}.parquet"
 
 
 def surveyed(workspace: Workspace, footage: Footage) -> tuple[Reel, Survey]:
@@ -113,11 +109,8 @@ def survey(reel: Reel) -> Survey:
 
 
 def _sharpness(grey: Values) -> float:
-    ratios, floor = [], (0.1 * grey.mean()) ** 2 + 1  # or noise would pass for detail
-    for lines in (grey[::2].astype(np.float32), grey[:, ::2].T.astype(np.float32)):
-        fine, coarse = np.diff(lines, 2), lines[:, 4:] - lines[:, :-4]
-        ratios.append(np.vdot(fine, fine) / (np.vdot(coarse, coarse) + floor * coarse.size))
-    return float(min(ratios) ** 0.5)
+    rows, columns = (lines.astype(np.float32, "C") for lines in (grey[::2].T, grey[:, ::2]))
+    return sharpness(rows, columns, grey.mean())
 
 
 def _overlap(before: Values, now: Values, shift: Values) -> tuple[Values, Values]:

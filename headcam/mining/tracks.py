@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headcam.mining.footage import Reel
 from headcam.mining.survey import Survey, Values
+from headcam.pipelines.footage import Reel
 
 EDGE = 0.02
 """A box this near to the frame's edge is cut off by it."""

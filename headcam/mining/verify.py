@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from headcam.jobs.stage import UnitError
 from headcam.mining.detections import Detections
-from headcam.mining.footage import Footage, damage_as
 from headcam.mining.linking import every_box
 from headcam.mining.propose import Proposal
 from headcam.mining.search import Ending, Look, find_endings
@@ -16,9 +15,9 @@ from headcam.mining.survey import surveyed
 from headcam.mining.tracks import Scene
 from headcam.mining.words import normalise_name
 from headcam.models.detector import DetectorSpec
+from headcam.pipelines.footage import Footage, damage_as
 from headcam.schemas import versions
 from headcam.schemas.clips import Clip, Sighting
-from headcam.schemas.fingerprint import fingerprint
 from headcam.storage.clips import write_clips
 from headcam.storage.workspace import Workspace
 
@@ -47,7 +46,7 @@ class Verify:
     def path(self, errand: Errand) -> Path:
         sought = self.words if errand.proposals is None else ("proposals", errand.proposals)
         rules = (versions.MINING, self.spec.fingerprint, self.confidence, self.gone_s)
-        name = fingerprint(errand.footage.fingerprint, sought, rules)
+        name = errand.footage.file_name(sought, rules)
         return self.workspace.mining / "events" / f"{name}.parquet"
 
     def __call__(self, errand: Errand) -> int:

@@ -79,8 +79,8 @@ class Llm:
         return found if isinstance(found, Try) and request.key not in self.errors else None
 
     def _look_up(self, request: Request[Answer]) -> Answer | Failed | Try:
-        stem, number, cut_off, complaint = fingerprint(self.server.model, request.key), 0, 0, ""
-        refused = False
+        stem = request.about + fingerprint(self.server.model, request.key)
+        number, cut_off, complaint, refused = 0, 0, "", False
         while reply := self.store.get(f"{stem}-{number}"):
             try:
                 return request.answer(reply)

@@ -49,6 +49,8 @@ class Request(Generic[Answer]):
     """Of a reply. A first try may take three times as many."""
     scope: str = ""
     """Requests of different scopes share no replies."""
+    about: str = ""
+    """The id of the recording. Its replies' keys start with it, so that a purge finds them."""
 
     @cached_property
     def key(self) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headcam.schemas import versions
-from headcam.storage.atomic import writing
+from headcam.storage.atomic import atomic_file, writing
 
 
 class Reply(NamedTuple):
@@ -58,6 +58,21 @@ class ReplyStore:
             file.seek(offset)
             row = json.loads(file.readline())
         return Reply(*(row[name] for name in Reply._fields))
+
+    def forget(self, starts: tuple[str, ...]) -> None:
+        """Blank the replies whose keys start so. What they cost stays on record."""
+        for path in self.folder.glob("*.jsonl"):
+            rows = []
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError, KeyError, TypeError, AttributeError):
+                    row = json.loads(line)
+                    rows.append(
+                        row | {"key": "", "text": ""} if row["key"].startswith(starts) else row
+                    )
+            lines = b"".join(json.dumps(row).encode() + b"\n" for row in rows)
+            if lines != path.read_bytes():
+                with atomic_file(path, durable=True) as file:
+                    file.write(lines)
 
     def put(self, key: str, model: str, reply: Reply) -> None:
         row = {"format_version": versions.REPLIES, "key": key, "model": model, **reply._asdict()}

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -31,14 +31,22 @@ class Selection:
 
 
 def select_videos(
-    listing: Listing, hours: float | None, settings: FrameSettings, catalog: Catalog, runner: Runner
+    listing: Listing,
+    hours: float | None,
+    settings: FrameSettings,
+    oriented: Callable[[Video], Video],
+    catalog: Catalog,
+    runner: Runner,
 ) -> Selection:
     """Take recordings in the listing's order. Those after the last one needed are not opened."""
     by_identity: dict[str, list[Recording]] = {}
     for recording in listing.recordings:
         by_identity.setdefault(recording.identity, []).append(recording)
     groups = list(by_identity.values())
-    prober, selection = _Prober(listing, catalog, runner), Selection(bad=list(listing.skipped))
+    prober, selection = (
+        _Prober(listing, oriented, catalog, runner),
+        Selection(bad=list(listing.skipped)),
+    )
     taken: dict[str, Video] = {}
     taken_s, wanted_s = 0.0, math.inf if hours is None else hours * 3600
     for place, group in enumerate(groups):
@@ -49,7 +57,7 @@ def select_videos(
             ahead = (wanted_s - taken_s) * place / taken_s if taken_s else max(place, 2)
             stop = None if hours is None else place + math.ceil(ahead)
             prober.probe(recording for later in groups[place:stop] for recording in later)
-        copies = sorted(map(prober.video, group), key=partial(_preference, settings))
+        copies = sorted(filter(None, map(prober.video, group)), key=partial(_preference, settings))
         for video in copies:
             probe, name = video.probe, video.recording.video
             original = taken.get(probe.content_id) or copies[0]
@@ -83,11 +91,15 @@ def _preference(settings: FrameSettings, video: Video) -> tuple[object, ...]:
 
 
 class _Prober:
-    def __init__(self, listing: Listing, catalog: Catalog, runner: Runner) -> None:
+    def __init__(
+        self, listing: Listing, oriented: Callable[[Video], Video], catalog: Catalog, runner: Runner
+    ) -> None:
+        self._oriented = oriented
         self._listing, self._catalog, self._runner = listing, catalog, runner
         self._probes: dict[str, Probe] = {}
         self._sizes: dict[str, int] = {}
         self._used: list[Video] = []
+        self._purged: set[str] = set()
         self._stage: Stage[list[File], list[Probe]] = Stage(
             "catalog",
             partial(probe_files, listing.folder),
@@ -110,9 +122,14 @@ class _Prober:
                 self._probes[name] = entry.video.probe
         return name in self._probes
 
-    def video(self, recording: Recording) -> Video:
-        self._used.append(Video(recording, self._probes[recording.video]))
-        return self._used[-1]
+    def video(self, recording: Recording) -> Video | None:
+        """None if its bytes were purged, under whatever name."""
+        video = self._catalog.withdrawals.applied(Video(recording, self._probes[recording.video]))
+        if video:
+            self._used.append(self._oriented(video))
+            return self._used[-1]
+        self._purged.add(recording.video)
+        return None
 
     def probe(self, recordings: Iterable[Recording]) -> None:
         new = {r.video: r for r in recordings if not self.knows(r)}
@@ -141,8 +158,9 @@ class _Prober:
             )
         dataset = self._listing.recordings[0].dataset
         for name, problem in self._listing.skipped:
-            self._catalog.put(Video(Recording(name, dataset, name), Probe("")), problem)
+            self._catalog.put(Video.unknown(name, dataset), problem)
         self._catalog.save()
+        self._listing.leave_out(self._purged, "purged from this workspace")
         failed = sum(not video.probe.spans for video in self._used)
         self._runner.record(Tally("catalog", "files", len(self._used) - failed, failed))
 

@@ -44,9 +44,9 @@ def plan_pieces(videos: Iterable[Video], settings: FrameSettings) -> list[Piece]
         lean = Video(recording, replace(video.probe, spans=()))  # it travels with every piece
         for span in video.probe.spans:
             end_s = math.inf if span.end is None else span.end_s
-            redacted = [
+            redacted = sorted(
                 r for r in recording.redacted if r.start_s <= end_s and r.end_s >= span.start_s
-            ]
+            )
             inputs = (video.probe.content_id, span.start, span.end, recording.turned, redacted)
             pieces.append(Piece(fingerprint(versions.FRAMES, inputs, chosen), lean, span))
     return pieces

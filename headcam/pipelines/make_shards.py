@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from headcam.jobs.job import open_job
@@ -10,7 +11,10 @@ from headcam.jobs.runner import Runner
 from headcam.pipelines.catalog import Selection, select_videos
 from headcam.pipelines.estimate import estimate_bytes
 from headcam.pipelines.extract import Extract, Extracted, extract_frames, plan_pieces
-from headcam.pipelines.pack import pack_shards
+from headcam.pipelines.footage import Footage
+from headcam.pipelines.orientation import check
+from headcam.pipelines.orientation.features import Look
+from headcam.pipelines.pack import Part, pack_shards
 from headcam.pipelines.pack_images import pack_images
 from headcam.pipelines.write_set import Packed, claim
 from headcam.schemas.errors import HeadcamError, UsageError
@@ -22,14 +26,15 @@ from headcam.schemas.settings import (
     require_seed,
     require_set_name,
 )
-from headcam.schemas.videos import Probe, Problem, Recording, Video
+from headcam.schemas.videos import Problem, Video
 from headcam.shards.staging import require_replaceable
 from headcam.sources.find import find_recordings
 from headcam.sources.images import find_images
 from headcam.storage.catalog import Catalog
 from headcam.storage.disk import require_room
 from headcam.storage.folders import Folder, LocalFolder, folder_at
-from headcam.storage.frame_store import DamagedUnitError, FrameStore
+from headcam.storage.frame_store import DamagedUnitError, FrameStore, StoredPiece
+from headcam.storage.orientations import read_decisions
 from headcam.storage.workspace import Workspace
 
 _MAX_REPAIRS = 5
@@ -64,12 +69,14 @@ def make_shards(
     workers: int | None = None,
     strict: bool = False,
     check_disk: bool = True,
+    check_orientation: bool | None = None,
     progress: bool = True,
 ) -> ShardsSummary:
     """Bring the shard set `out/name` up to date with the videos, doing only what is missing.
 
     `name` defaults to the child, else the dataset, and `out` to `workspace/shards`. With
     `strict`, a file that cannot be read in full raises `HeadcamError`, and no set is written.
+    By default, orientation is checked in all datasets but Kinetics and Ego4D, which come upright.
     """
     if name is None:
         name = source.child or source.dataset + (f"-{source.fraction:g}" if source.fraction else "")
@@ -89,8 +96,11 @@ def make_shards(
             require_replaceable(target)
             yield runner
 
-    shard = _shard_images if source.dataset == "images" else _shard_videos
-    made = shard(source, space, target, frames, settings, job, strict, check_disk)
+    order = _Order(source, space, target, frames, settings, job, strict, check_disk)
+    if check_orientation is None:
+        check_orientation = source.dataset in ("saycam", "folder")
+    is_images = source.dataset == "images"
+    made = _shard_images(order) if is_images else _shard_videos(order, check_orientation)
     return ShardsSummary(
         name=name,
         path=str(target),
@@ -102,7 +112,15 @@ def make_shards(
     )
 
 
-_Job = Callable[[Folder], AbstractContextManager[Runner]]
+class _Order(NamedTuple):
+    source: Source
+    space: Workspace
+    target: Folder
+    frames: FrameSettings
+    settings: dict[str, Any]
+    job: Callable[[Folder], AbstractContextManager[Runner]]
+    strict: bool
+    check_disk: bool
 
 
 class _Made(NamedTuple):
@@ -112,29 +130,22 @@ class _Made(NamedTuple):
     decoded_s: float
 
 
-def _shard_videos(
-    source: Source,
-    space: Workspace,
-    target: Folder,
-    frames: FrameSettings,
-    settings: dict[str, Any],
-    job: _Job,
-    strict: bool,
-    check_disk: bool,
-) -> _Made:
-    listing = find_recordings(source, settings["seed"], space.root)
+def _shard_videos(order: _Order, check_orientation: bool) -> _Made:
+    source, space, target, frames, settings, job, strict, check_disk = order
+    listing = find_recordings(source, settings["seed"], space)
     with job(listing.folder) as runner:
         present = [*listing.videos, *(video for video, _ in listing.skipped)]
         catalog = Catalog(space, str(listing.folder), present if listing.is_whole_folder else None)
-        selection = select_videos(listing, source.hours, frames, catalog, runner)
+        oriented = partial(check.oriented, read_decisions(space))
+        selection = select_videos(listing, source.hours, frames, oriented, catalog, runner)
         _enforce(strict, selection.bad, space)
 
-        store, pieces = FrameStore(space), plan_pieces(selection.videos, frames)
+        store = FrameStore(space)
         work, decoded_s = Extract(listing.folder, store, frames), 0.0
         if frames != FrameSettings():
             store.note_settings(frames)
-        for _ in range(_MAX_REPAIRS):
-            stored = store.pieces()
+        for _ in range(1 + _MAX_REPAIRS):
+            stored, pieces = store.pieces(), plan_pieces(selection.videos, frames)
             new_bytes, shard_bytes = estimate_bytes(pieces, stored, frames)
             if new_bytes and check_disk:
                 require_room({LocalFolder(str(space.frames)): new_bytes, target: shard_bytes})
@@ -142,13 +153,17 @@ def _shard_videos(
             decoded_s += extracted.decoded_s
             bad = _record_problems(selection, extracted, catalog)
             _enforce(strict, bad, space)
-            if not any(piece.frames for _, piece in extracted.pieces):
+            if not (parts := _parts(extracted)):
                 raise HeadcamError(
                     f"No frame could be taken from the videos in {listing.folder}. "
                     f"{space.problems} gives the reason for each."
                 )
+            if check_orientation:
+                check_orientation = False
+                if _correct(selection, parts, order, runner, listing.notes):
+                    continue
             try:
-                packed = pack_shards(extracted.pieces, store, target, settings, runner, check_disk)
+                packed = pack_shards(parts, store, target, settings, runner, check_disk)
                 break
             except DamagedUnitError as error:
                 runner.say(f"Decoding {len(error.args)} damaged unit(s) of {space.frames} again.")
@@ -159,16 +174,46 @@ def _shard_videos(
     return _Made(packed, bad + selection.copies, listing.notes, decoded_s)
 
 
-def _shard_images(
-    source: Source,
-    space: Workspace,
-    target: Folder,
-    frames: FrameSettings,
-    settings: dict[str, Any],
-    job: _Job,
-    strict: bool,
-    check_disk: bool,
-) -> _Made:
+def _parts(extracted: Extracted) -> list[Part]:
+    found: dict[str, tuple[Video, list[StoredPiece]]] = {}
+    for video, piece in extracted.pieces:
+        if piece.frames:
+            found.setdefault(video.recording.video, (video, []))[1].append(piece)
+    return [Part(*each) for each in found.values()]
+
+
+def _correct(
+    selection: Selection, parts: list[Part], order: _Order, runner: Runner, notes: list[str]
+) -> bool:
+    """Check the videos' orientation. True if some have to be decoded again, the other way up."""
+    videos = [Footage("", part.video, tuple(part.pieces), order.frames.fps) for part in parts]
+    checked = check.check_orientation(videos, Look(order.space), runner)
+    if order.source.dataset == "saycam":
+        notes += (
+            f"Turned by 180° unchecked, as {why}: {count} video(s). About one SAYCam file in "
+            "eleven is stored upright; `headcam orient` helps to find those."
+            for why, count in (+checked.undecided).items()
+        )
+    if not (wrong := {each.recording: each for each in checked.decisions if each.corrected}):
+        return False
+    names = sorted(decision.video for decision in wrong.values())
+    notes.append(
+        f"Found to be stored the other way up from the rest, and corrected: {len(names)} "
+        f"video(s), such as {names[0]}. `headcam orient` shows them."
+    )
+    selection.videos = [check.oriented(wrong, video) for video in selection.videos]
+    store, stale = (
+        FrameStore(order.space),
+        {p.piece for f in videos if f.id in wrong for p in f.pieces},
+    )
+    for unit, pieces in store.units().items():
+        if all(piece.piece in stale for piece in pieces):
+            store.discard(unit)
+    return True
+
+
+def _shard_images(order: _Order) -> _Made:
+    source, space, target, frames, settings, job, strict, check_disk = order
     if frames.recipe != "full":
         raise UsageError("--recipe goes with videos. Drop it.")
     folder = folder_at(source.videos)
@@ -180,7 +225,7 @@ def _shard_images(
         # Only bad images get a row. The slash keeps them apart from videos in the same folder.
         catalog = Catalog(space, f"{folder}/", [name for name, _ in bad])
         for name, problem in bad:
-            catalog.put(Video(Recording(name, "images", name), Probe("")), problem)
+            catalog.put(Video.unknown(name, "images"), problem)
         catalog.save()
         _enforce(strict, bad, space)
 

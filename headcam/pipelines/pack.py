@@ -1,30 +1,70 @@
-"""The pack stage: a shard set is a shuffled view of stored frames, made by copying bytes."""
+"""The pack stage: a shard set is a view of stored frames, made by copying bytes."""
 
 import json
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headcam.jobs.runner import Runner
+from headcam.pipelines.thinning import kept_frames
 from headcam.pipelines.write_set import Packed, finished_set, write_missing_shards
 from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.videos import Video
+from headcam.schemas.videos import Interval, Video
 from headcam.shards.chance import seed_of
 from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.layout import microseconds, shard_bounds, shuffle_ranks
+from headcam.shards.manifest import Manifest
 from headcam.shards.staging import Staging
 from headcam.shards.tar import META_FIELDS, OVERHEAD_BYTES
 from headcam.storage.folders import Folder
-from headcam.storage.frame_store import FRAME, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
+from headcam.storage.frame_store import PLACE, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
 
-_ROW = np.dtype([*FRAME.descr, ("unit", "i4"), ("video", "i4")])
+_ROW = np.dtype([*PLACE.descr, ("unit", "i4"), ("video", "i4")])
+_PLACE = list(PLACE.names or ())
 _MAX_OPEN_FILES = 128
+_PARTS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """A recording in a set."""
+
+    video: Video
+    pieces: Sequence[StoredPiece]
+    cuts: Mapping[str, Sequence[Interval]] = field(default_factory=dict)
+    """The spans to leave out, by reason."""
+
+    @property
+    def id(self) -> str:
+        return self.video.probe.content_id[:16]
+
+    @property
+    def seconds(self) -> float:
+        recording = self.video.recording
+        cut = (*recording.redacted, *(span for spans in self.cuts.values() for span in spans))
+        return Video(replace(recording, redacted=cut), self.video.probe).usable_s
+
+    def without(self, reason: str, spans: Collection[Interval]) -> "Part":
+        return replace(self, cuts={**self.cuts, reason: sorted(spans)}) if spans else self
+
+    def entry(self) -> dict[str, Any]:
+        """For the manifest."""
+        cuts = {
+            reason: [[start, end if end < math.inf else None] for start, end in spans]
+            for reason, spans in self.cuts.items()
+        }
+        return {"id": self.id, "turned": self.video.recording.turned} | (
+            {"cuts": cuts} if cuts else {}
+        )
 
 
 class VideoText(NamedTuple):
@@ -84,69 +124,100 @@ class WriteShard:
 
 
 def pack_shards(
-    pieces: Sequence[tuple[Video, StoredPiece]],
+    parts: Sequence[Part],
     store: FrameStore,
     target: Folder,
     settings: dict[str, Any],
     runner: Runner,
     check_disk: bool = True,
+    dropped: Mapping[str, int] | None = None,
+    like: Manifest | None = None,
 ) -> Packed:
-    """Raises `DamagedUnitError` with every stored unit that has to be decoded again."""
-    view = _View([(video, piece) for video, piece in pieces if piece.frames], settings["seed"])
-    staging = Staging(target.parent, target.name, view.fingerprint(target.name, settings))
+    """`parts` are in time order, if that is asked. `dropped` is what filters took before.
+
+    Raises `DamagedUnitError` with every stored unit that has to be decoded again.
+    """
+    frames, recordings = _Frames(parts, settings, dropped or {}), [part.entry() for part in parts]
+    wanted = like.fingerprint if like else fingerprint(frames.identity(), recordings)
+    staging = Staging(target.parent, target.name, wanted)
     if manifest := finished_set(staging, runner):
         return Packed(manifest, rebuilt=False)
 
-    rows = view.shuffled_rows(store)
+    rows = frames.rows(store)
+    if not len(rows):
+        lost = ", ".join(f"{count:,} as {reason}" for reason, count in frames.dropped.items())
+        raise HeadcamError(f"No frame is left for {target.name}; dropped were {lost}. Drop fewer.")
     shards = [rows[start:stop] for start, stop in shard_bounds(len(rows))]
     size = (int(rows["size"].sum(dtype=np.int64)) + len(rows) * OVERHEAD_BYTES) * check_disk
     work, limit_s = WriteShard(store, staging), 120 + len(shards[0]) / 5
     outcomes = write_missing_shards(
-        staging, len(shards), lambda n: view.plan(n, shards[n]), work, limit_s, size, runner
+        staging, len(shards), lambda n: frames.plan(n, shards[n]), work, limit_s, size, runner
     )
-    damaged = set(filter(None, outcomes))
-    if damaged:
+    if damaged := set(filter(None, outcomes)):
         raise DamagedUnitError(*damaged)
-    hours = round(sum(video.usable_s for video in view.videos) / 3600, 6)
-    counts = {"videos": len(view.videos), "hours": hours}
-    return Packed(staging.publish(view.index_columns(shards), settings, counts), rebuilt=True)
+    is_view = "stored_fps" in settings
+    seconds = len(rows) / settings["fps"] if is_view else sum(part.seconds for part in parts)
+    videos = int(np.count_nonzero(np.bincount(rows["video"])))
+    counts = {"videos": videos, "hours": round(seconds / 3600, 6)}
+    counts, lost_frames = (like.counts, like.dropped) if like else (counts, dict(frames.dropped))
+    columns = frames.index_columns(shards)
+    return Packed(
+        staging.publish(columns, settings, counts, lost_frames, recordings, like), rebuilt=True
+    )
 
 
-class _View:
+class _Frames:
     """The frames of a set, with units and videos numbered so that a row takes 36 bytes."""
 
-    def __init__(self, pieces: Sequence[tuple[Video, StoredPiece]], seed: int) -> None:
-        self._pieces, self._seed = pieces, seed
-        self.videos = list({video.recording.video: video for video, _ in pieces}.values())
-        self._texts = [VideoText.of(video) for video in self.videos]
-        numbers = {video.recording.video: number for number, video in enumerate(self.videos)}
-        self._by_unit: dict[str, list[tuple[int, StoredPiece]]] = {}
-        for video, piece in pieces:
-            self._by_unit.setdefault(piece.unit, []).append((numbers[video.recording.video], piece))
-        self._units = list(self._by_unit)
+    def __init__(
+        self, parts: Sequence[Part], settings: dict[str, Any], dropped: Mapping[str, int]
+    ) -> None:
+        self._parts, self._settings, self.dropped = parts, settings, Counter(dropped)
+        self._texts = [VideoText.of(part.video) for part in parts]
+        self._units = list(dict.fromkeys(piece.unit for part in parts for piece in part.pieces))
 
-    def fingerprint(self, name: str, settings: dict[str, Any]) -> str:
-        pieces = [(piece.piece, piece.size_bytes) for _, piece in self._pieces]
+    def identity(self) -> object:
+        """All that decides the bytes, but for the cuts."""
+        pieces = [(piece.piece, piece.size_bytes) for part in self._parts for piece in part.pieces]
         videos = [(text.key_start, text.json_start.decode()) for text in self._texts]
-        return fingerprint(versions.SHARDS, name, settings, pieces, videos)
+        return versions.SHARDS, self._settings, pieces, videos, self.dropped
 
-    def shuffled_rows(self, store: FrameStore) -> NDArray[np.void]:
-        rows = np.empty(sum(piece.frames for _, piece in self._pieces), _ROW)
+    def rows(self, store: FrameStore) -> NDArray[np.void]:
+        rows = np.empty(sum(piece.frames for part in self._parts for piece in part.pieces), _ROW)
         ranks, filled = np.empty(len(rows), np.uint64), 0
-        lots = [seed_of(self._seed, text.key_start) for text in self._texts]
-        for unit_number, frames in enumerate(self._read_units(store)):
-            for video_number, piece in self._by_unit[self._units[unit_number]]:
-                part = rows[filled : filled + piece.frames]
-                part[list(FRAME.names or ())] = frames[piece.first_row :][: piece.frames]
-                part["unit"], part["video"] = unit_number, video_number
-                ranks[filled:][: piece.frames] = shuffle_ranks(lots[video_number], part["time_s"])
-                filled += piece.frames
-        return rows.take(ranks.argsort())
+        numbers = {unit: number for number, unit in enumerate(self._units)}
+        for number, (part, frames) in enumerate(zip(self._parts, self._read(store), strict=True)):
+            kept = kept_frames(frames, self._settings, part.cuts, self.dropped)
+            units = np.repeat(
+                [numbers[p.unit] for p in part.pieces], [p.frames for p in part.pieces]
+            )
+            own = rows[filled : filled + kept.sum()]
+            own[_PLACE] = frames[_PLACE][kept]
+            own["unit"], own["video"] = units[kept], number
+            lot = seed_of(self._settings["seed"], self._texts[number].key_start)
+            ranks[filled:][: len(own)] = shuffle_ranks(lot, own["time_s"])
+            filled += len(own)
+        share = self._settings.get("frame_share")
+        # The front of the shuffle is a fair sample, and a shorter front lies inside a longer.
+        order = ranks[:filled].argsort()[: max(round(filled * (share or 1)), 1)]
+        del ranks
+        if share:
+            self.dropped["fraction"] += filled - len(order)
+        if self._settings.get("order") == "time":
+            order.sort()
+        return rows.take(order)
 
-    def _read_units(self, store: FrameStore) -> Iterator[NDArray[np.void]]:
-        with ThreadPoolExecutor(8) as threads:  # hides the latency of a network file system
-            for start in range(0, len(self._units), 256):
-                yield from threads.map(store.frames_of, self._units[start : start + 256])
+    def _read(self, store: FrameStore) -> Iterator[NDArray[np.void]]:
+        """Each part's rows. Threads hide the latency of a network file system."""
+        with ThreadPoolExecutor(8) as threads:
+            for start in range(0, len(self._parts), _PARTS_AT_ONCE):
+                parts = self._parts[start : start + _PARTS_AT_ONCE]
+                units = list({piece.unit for part in parts for piece in part.pieces})
+                tables = dict(zip(units, threads.map(store.frames_of, units), strict=True))
+                for part in parts:
+                    yield np.concatenate(
+                        [tables[p.unit][p.first_row :][: p.frames] for p in part.pieces]
+                    )
 
     def plan(self, number: int, rows: NDArray[np.void]) -> ShardPlan:
         units = {n: self._units[n] for n in rows["unit"].tolist()}
@@ -154,7 +225,7 @@ class _View:
 
     def index_columns(self, shards: list[NDArray[np.void]]) -> Iterator[dict[str, Any]]:
         by_video = {
-            name: np.array([getattr(video.recording, name) for video in self.videos], object)
+            name: np.array([getattr(part.video.recording, name) for part in self._parts], object)
             for name in ("video", "subject", "age_days")
         }
         for rows in shards:

@@ -9,7 +9,7 @@ from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Result, Stage, Unit
 from headcam.jobs.tally import Tally
 from headcam.schemas.errors import HeadcamError
-from headcam.shards.manifest import Manifest, read_manifest
+from headcam.shards.manifest import CARD, Manifest, read_manifest
 from headcam.shards.staging import Staging
 from headcam.storage.disk import require_room
 from headcam.storage.folders import Folder, LocalFolder
@@ -37,6 +37,7 @@ def finished_set(staging: Staging, runner: Runner) -> Manifest | None:
         manifest, sizes = read_manifest(folder), folder.entries()
         files = (manifest.index, *manifest.shards)
         is_whole = all(sizes.get(file.name) == file.size_bytes for file in files)
+        is_whole = is_whole and manifest.name == staging.name and CARD in sizes
         if is_whole and manifest.fingerprint == staging.fingerprint:
             staging.remove()
             runner.record(Tally("pack", "shards", len(manifest.shards)))

@@ -11,6 +11,8 @@ MINING = 1
 CLIPS = 1
 LABELS = 1
 TASKS = 1
+ORIENTATIONS = 1
+WITHDRAWALS = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

@@ -12,6 +12,14 @@ decode-order: the container stamps packets in storage order only, as AVI does wi
 """
 
 
+DAYS_IN_A_MONTH = 365.25 / 12
+
+
+def age_in_months(age_days: int) -> float:
+    """Ages are rounded to days, and a birthday must not fall into the month before."""
+    return (age_days + 0.5) / DAYS_IN_A_MONTH
+
+
 class Interval(NamedTuple):
     start_s: float
     end_s: float
@@ -32,6 +40,8 @@ class Recording:
     turned: bool = False
     """Stored upside down, so turned by 180 degrees."""
     redacted: tuple[Interval, ...] = ()
+    in_table: bool = False
+    """A table says which way up it is."""
 
 
 class Span(NamedTuple):
@@ -86,6 +96,11 @@ class Video:
 
     recording: Recording
     probe: Probe
+
+    @classmethod
+    def unknown(cls, name: str, dataset: str = "folder") -> "Video":
+        """A file that was not read."""
+        return cls(Recording(name, dataset, name), Probe(""))
 
     @property
     def usable_s(self) -> float:

@@ -1,7 +1,7 @@
 """`manifest.json`: what a shard set holds. A folder that has one holds a whole set."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from headcam.schemas import versions
@@ -10,6 +10,7 @@ from headcam.storage.folders import Folder
 
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
+CARD = "README.md"
 REBUILD = "Delete the file and run `headcam shards` again, or restore it from a copy."
 
 
@@ -31,19 +32,24 @@ class Manifest:
     counts: dict[str, Any]
     index: FileEntry
     shards: list[FileEntry]
+    dropped: dict[str, int]
+    """Frames, by the filter that left them out."""
+    recordings: list[dict[str, Any]]
+    """Each one's `id`, whether it is `turned`, and any `cuts`: enough to make the set again."""
 
     def to_json(self) -> bytes:
-        return (json.dumps(asdict(self), indent=1) + "\n").encode()
+        fields = vars(self) | {"index": vars(self.index), "shards": list(map(vars, self.shards))}
+        return (json.dumps(fields, indent=1) + "\n").encode()
 
 
 def shard_name(set_name: str, number: int) -> str:
     return f"{set_name}-{number:06d}.tar"
 
 
-def read_manifest(folder: Folder) -> Manifest:
+def read_manifest(folder: Folder, name: str = MANIFEST) -> Manifest:
     try:
-        fields = json.loads(folder.read(MANIFEST))
-        versions.require_version(folder / MANIFEST, fields["format_version"], versions.SHARDS)
+        fields = json.loads(folder.read(name))
+        versions.require_version(folder / name, fields["format_version"], versions.SHARDS)
         files = [FileEntry(**entry) for entry in (fields.pop("index"), *fields.pop("shards"))]
         manifest = Manifest(**fields, index=files[0], shards=files[1:])
         names = [INDEX, *(shard_name(manifest.name, n) for n in range(len(manifest.shards)))]
@@ -51,11 +57,11 @@ def read_manifest(folder: Folder) -> Manifest:
             raise ValueError("unexpected file names")
     except (FileNotFoundError, NotADirectoryError) as error:
         raise HeadcamError(
-            f"{folder} has no {MANIFEST}, so it is not a shard set, or is just being replaced. "
+            f"{folder} has no {name}, so it is not a shard set, or is just being replaced. "
             "Give a folder that `headcam shards` made, such as workspace/shards/S."
         ) from error
     except OSError as error:
-        raise HeadcamError(f"Cannot read {folder / MANIFEST}: {error}. Check access.") from error
+        raise HeadcamError(f"Cannot read {folder / name}: {error}. Check access.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise HeadcamError(f"{folder / MANIFEST} is damaged ({error}). {REBUILD}") from error
+        raise HeadcamError(f"{folder / name} is damaged ({error}). {REBUILD}") from error
     return manifest

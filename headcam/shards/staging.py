@@ -13,7 +13,8 @@ import xxhash
 from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.shards import index
-from headcam.shards.manifest import INDEX, MANIFEST, FileEntry, Manifest, shard_name
+from headcam.shards.card import CARD_MARK, card
+from headcam.shards.manifest import CARD, INDEX, MANIFEST, FileEntry, Manifest, shard_name
 from headcam.shards.tar import BLOCK, END_OF_ARCHIVE, encode_record
 from headcam.storage.atomic import UNFINISHED, writing
 from headcam.storage.folders import Folder, is_hidden
@@ -75,9 +76,18 @@ class Staging:
             file.write(json.dumps(receipt).encode())
 
     def publish(
-        self, frames: Iterator[dict[str, Any]], settings: dict[str, Any], counts: dict[str, Any]
+        self,
+        frames: Iterator[dict[str, Any]],
+        settings: dict[str, Any],
+        counts: dict[str, Any],
+        dropped: dict[str, int] | None = None,
+        recordings: list[dict[str, Any]] | None = None,
+        like: Manifest | None = None,
     ) -> Manifest:
-        """`frames` gives, shard by shard, the index columns that describe the frames."""
+        """`frames` gives, shard by shard, the index columns that describe the frames.
+
+        With `like`, the set takes no other's place unless its shards are that manifest's.
+        """
         sizes, shards = self._set.entries(), []
         with (
             self._set.create(INDEX) as file,
@@ -93,6 +103,12 @@ class Staging:
                 shards.append(FileEntry(**columns.pop("file")))
                 columns["shard"] = [shards[-1].name] * shards[-1].frames
                 writer.write_table(table_from_columns(columns | described, index.SCHEMA))
+        if like and [s.sha256 for s in shards] != [s.sha256 for s in like.shards]:
+            self.remove()
+            raise HeadcamError(
+                f"The stored frames do not give the bytes of {like.name}: videos were renamed, "
+                "relabelled or purged since, or decoded by another version. Pack it without --like."
+            )
         with self._set.open(INDEX) as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             index_file = FileEntry(INDEX, sum(s.frames for s in shards), file.tell(), digest)
@@ -103,10 +119,14 @@ class Staging:
             self.name,
             self.fingerprint,
             settings,
-            totals | counts,
+            totals | {name: counts[name] for name in counts if name not in totals},
             index_file,
             shards,
+            dropped or {},
+            recordings or [],
         )
+        with self._set.create(CARD) as file:
+            file.write(card(manifest))
         with self._set.create(MANIFEST) as file:
             file.write(manifest.to_json())
         with writing(self._set):
@@ -132,6 +152,8 @@ def require_replaceable(folder: Folder) -> None:
     """Replacing a set deletes its folder, so that must hold nothing but a set."""
     ours = rf"{re.escape(folder.name)}-\d{{6}}\.tar|{re.escape(INDEX)}|{re.escape(MANIFEST)}"
     others = [n for n in folder.entries() if n != ".DS_Store" and not re.fullmatch(ours, n)]
+    if CARD in others and folder.read(CARD, 0, len(CARD_MARK)) == CARD_MARK:
+        others.remove(CARD)
     if others or folder.is_file():
         what = f"holds {min(others)}, which is no part of a shard set" if others else "is a file"
         raise HeadcamError(f"{folder} {what}. Move that away, or choose another --name.")

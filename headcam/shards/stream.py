@@ -70,6 +70,7 @@ class FrameStream:
     The global batch of a step depends only on the shards, `seed`, `global_batch` and the step.
     `rank` and `world_size` default to those of `torch.distributed` or torchrun. In a
     `DataLoader` with `batch_size=None`, the workers take turns at the steps.
+    Sets that were packed in time order are read in that order, unless `shuffle` is true.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class FrameStream:
         world_size: int | None = None,
         start_step: int = 0,
         stop_step: int | None = None,
+        shuffle: bool | None = None,
     ) -> None:
         found_rank, found_size = _distributed_place()
         self.world_size = found_size if world_size is None else world_size
@@ -106,7 +108,9 @@ class FrameStream:
         )
         self.samples = int(self._set_starts[-1])
         """In one epoch."""
-        self._order = StreamOrder(self.samples, global_batch, self.seed)
+        if shuffle is None:
+            shuffle = any(s.manifest.settings.get("order") != "time" for s in self.sets)
+        self._order = StreamOrder(self.samples, global_batch, self.seed) if shuffle else None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -139,7 +143,10 @@ class FrameStream:
     def _request(self, steps: range) -> _Window:
         share = self.global_batch // self.world_size
         slots = np.arange(share) + self.rank * share
-        rows, epochs = self._order.at(np.array(steps)[:, None] * self.global_batch + slots)
+        positions = np.array(steps)[:, None] * self.global_batch + slots
+        epochs, rows = np.divmod(positions, self.samples)
+        if self._order:
+            rows, epochs = self._order.at(positions)
         wanted, places = np.unique(rows, return_inverse=True)
         shard_of = self._shard_starts.searchsorted(wanted, "right")
         breaks = np.flatnonzero((np.diff(wanted) != 1) | (np.diff(shard_of) != 0)) + 1

@@ -17,7 +17,7 @@ def day_of(video: Video) -> str:
     return fingerprint(named)[:16]
 
 
-def split_days(days: Iterable[str], shares: Mapping[str, float], seed: int) -> dict[str, str]:
+def split_days(days: Iterable[str], shares: Mapping[str, float], seed: object) -> dict[str, str]:
     """Each day's split. Days draw their own lots, so that they stay put when others are added.
 
     The exception is a split that would be empty, which takes a day from the fullest.

@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from headcam.schemas.errors import HeadcamError
-from headcam.schemas.settings import Location, Source
-from headcam.schemas.videos import Recording
+from headcam.schemas.settings import Source
+from headcam.schemas.videos import Probe, Recording, Video
 from headcam.sources.listing import Listing, list_files, lot
 from headcam.sources.video_tables import apply_tables
+from headcam.storage.withdrawals import Withdrawals
+from headcam.storage.workspace import Workspace
 
 
 class DatasetModule(Protocol):
@@ -23,16 +25,29 @@ class DatasetModule(Protocol):
         """An order of which every beginning is a fair subset."""
 
 
-def find_recordings(source: Source, seed: int, workspace: Location) -> Listing:
-    dataset = cast(DatasetModule, import_module(f"headcam.sources.{source.dataset}"))
-    listing = list_files(source.videos, workspace)
+def find_recordings(source: Source, seed: int, workspace: Workspace) -> Listing:
+    dataset = dataset_module(source.dataset)
+    listing = list_files(source.videos, workspace.root)
     dataset.describe(listing, source)
-    apply_tables(listing, source.tables, dataset.identity_of)
+    saved = [workspace.orientation_table] * workspace.orientation_table.exists()
+    apply_tables(listing, [*saved, *source.tables], dataset.identity_of)
+    withdrawals = Withdrawals(workspace)
+    purged = {r.video for r in listing.recordings if not withdrawals.applied(Video(r, Probe("")))}
+    listing.leave_out(purged, "purged from this workspace")
     if not listing.recordings:
         raise HeadcamError(f"No video in {listing.folder} is left. {' '.join(listing.notes)}")
     # Of two equal files the first is kept, and a copy usually has the longer name.
     listing.recordings.sort(key=lambda recording: (len(recording.video), recording.video))
     if source.hours is not None:
-        shuffled = sorted(listing.recordings, key=lambda recording: lot(seed, recording.identity))
-        listing.recordings = dataset.subset_order(shuffled, seed)
+        listing.recordings = in_subset_order(listing.recordings, seed)
     return listing
+
+
+def in_subset_order(recordings: list[Recording], seed: int) -> list[Recording]:
+    """They are of one dataset."""
+    shuffled = sorted(recordings, key=lambda recording: lot(seed, recording.identity))
+    return dataset_module(recordings[0].dataset).subset_order(shuffled, seed)
+
+
+def dataset_module(dataset: str) -> DatasetModule:
+    return cast(DatasetModule, import_module(f"headcam.sources.{dataset}"))

@@ -33,6 +33,13 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     is_whole_folder: bool = True
 
+    def leave_out(self, videos: set[str], why: str) -> None:
+        """They then have no row in the catalog, and so are in no view either."""
+        if videos:
+            self.videos = [video for video in self.videos if video not in videos]
+            self.recordings = [each for each in self.recordings if each.video not in videos]
+            self.notes.append(f"Left out as {why}: {len(videos)} video(s).")
+
     def nearby_folders(self) -> Iterator[Folder]:
         """Users often point at one split or resolution, below the dataset's metadata."""
         folder = self.folder

@@ -4,7 +4,7 @@ import re
 
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import CHILDREN, Source
-from headcam.schemas.videos import Problem, Recording
+from headcam.schemas.videos import DAYS_IN_A_MONTH, Problem, Recording
 from headcam.sources.folder import subset_order as subset_order
 from headcam.sources.listing import Listing, stem
 
@@ -13,7 +13,6 @@ _NAME = re.compile(
     r"(?<![a-z])(?P<child>[SAY])_\d{8}_(?P<months>\d\d)(?P<days>\d\d)_\d+[a-z]?(?![a-z])",
     re.IGNORECASE | re.ASCII,
 )
-_DAYS_IN_MONTH = 365.25 / 12
 
 
 def identity_of(path: str) -> str | None:
@@ -32,7 +31,7 @@ def describe(listing: Listing, source: Source) -> None:
         child = match["child"].upper()
         children.add(child)
         if child in (source.child or CHILDREN):
-            age_days = round(int(match["months"]) * _DAYS_IN_MONTH) + int(match["days"])
+            age_days = round(int(match["months"]) * DAYS_IN_A_MONTH) + int(match["days"])
             listing.recordings.append(
                 Recording(video, "saycam", match[0].upper(), child, age_days, turned=True)
             )

@@ -55,11 +55,11 @@ def read_text(file: Location, limit_bytes: int = _MAX_BYTES) -> str:
         raise HeadcamError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
 
 
-def read_list(file: Location, keys: Sequence[str]) -> list[Row]:
+def read_list(file: Location, keys: Sequence[str], needs_key_with: Sequence[str] = ()) -> list[Row]:
     """A table with one of these columns, or one value on each line. It is under `keys[0]`."""
     for key in keys:
         with suppress(NoSuchColumnError):
-            rows = read_sheet(file, key)[1]
+            rows = read_sheet(file, key, needs_key_with)[1]
             return [replace(row, cells=row.cells | {keys[0]: row[key]}) for row in rows]
     found: list[Row] = []
     has_header = False

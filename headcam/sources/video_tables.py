@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
 from headcam.schemas.videos import Recording
 from headcam.sources.listing import Listing, stem
 from headcam.sources.spreadsheet import read_sheet
+from headcam.storage.csv_files import write_csv
 
 _UPRIGHT, _ALLOCENTRIC = "right_side_up", "allocentric"
 # Later ones overrule earlier ones: a lab's own table corrects the public one.
@@ -30,32 +33,39 @@ def apply_tables(
         for column, values in _read_flags(file, identity_of).items():
             flags[column] |= values
     if not any(flags.values()):
-        _note_uncovered(listing, sum(recording.turned for recording in listing.recordings))
         return
 
-    kept, uncovered, matched = [], 0, False
-    for recording in listing.recordings:
+    left_out, matched = set(), False
+    for place, recording in enumerate(listing.recordings):
         upright, allocentric = (_look_up(flags[column], recording) for column in flags)
         matched |= upright is not None or allocentric is not None
-        if not allocentric:
-            uncovered += upright is None and recording.turned
-            kept.append(recording if upright is None else replace(recording, turned=not upright))
+        if allocentric:
+            left_out.add(recording.video)
+        if upright is not None:
+            listing.recordings[place] = replace(recording, turned=not upright, in_table=True)
     if not matched:
         listing.notes.append(
             f"No row of {', '.join(map(str, (*found, *given)))} names a video here."
         )
-    if left_out := len(listing.recordings) - len(kept):
-        listing.notes.append(f"Left out as not head-mounted: {left_out} video(s).")
-    _note_uncovered(listing, uncovered)
-    listing.recordings = kept
+    listing.leave_out(left_out, "not head-mounted")
 
 
-def _note_uncovered(listing: Listing, count: int) -> None:
-    if count:
-        listing.notes.append(
-            f"Turned by 180° without a row in orientation.csv: {count} video(s). "
-            "About one SAYCam file in eleven is stored upright; list those there."
-        )
+def merge_orientation(file: Location, saved: Path) -> int:
+    """Add a table's rows to the workspace's own, and give their number."""
+    tables = [
+        _read_flags(each, lambda _: None) for each in ([saved, file] if saved.exists() else [file])
+    ]
+    if _UPRIGHT not in tables[-1]:
+        raise HeadcamError(f"{file} has no column {_UPRIGHT}. Check that it is the right file.")
+    rows = sorted({k: v for table in tables for k, v in table.get(_UPRIGHT, {}).items()}.items())
+    write_csv(saved, ("video", _UPRIGHT), ((name, int(upright)) for name, upright in rows))
+    return len(tables[-1][_UPRIGHT])
+
+
+def upright_in(
+    file: Location, identity_of: Callable[[str], str | None]
+) -> Callable[[Recording], bool | None]:
+    return partial(_look_up, _read_flags(file, identity_of).get(_UPRIGHT, {}))
 
 
 def _look_up(values: dict[str, bool], recording: Recording) -> bool | None:

@@ -13,6 +13,7 @@ from headcam.storage.atomic import write_if_changed
 from headcam.storage.csv_files import write_csv
 from headcam.storage.locks import locked
 from headcam.storage.tables import arrow_type, load_table, table_bytes, versioned_schema
+from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(
@@ -34,6 +35,7 @@ class Catalog:
     def __init__(self, workspace: Workspace, root: str, present: Collection[str] | None) -> None:
         """`present` is every video that the folder holds now, if that is known."""
         self._workspace, self._root = workspace, root
+        self.withdrawals = Withdrawals(workspace)
         rows = [row for row in read_rows(workspace) if row["root"] == root]
         self._entries = {row["video"]: _entry(row) for row in rows}
         self._present = set(self._entries if present is None else present)
@@ -47,7 +49,7 @@ class Catalog:
 
     def put(self, video: Video, problem: str | None) -> None:
         name, entry = video.recording.video, Entry(video, problem)
-        if self._entries.get(name) != entry:
+        if self._entries.get(name) != entry and self.withdrawals.applied(video):
             self._entries[name] = entry
             self._present.add(name)
             self._changed.add(name)
@@ -60,10 +62,7 @@ class Catalog:
         with locked(workspace.bookkeeping / "catalog.lock"):
             rows = [row for row in read_rows(workspace) if self._keeps(row)]
             rows += [_row(self._root, self._entries[name]) for name in self._changed]
-            rows.sort(key=lambda row: (row["video"], row["root"]))
-            problems = [(row["video"], row["problem"]) for row in rows if row["problem"]]
-            write_csv(workspace.problems, ["video", "problem"], problems)
-            write_if_changed(workspace.catalog, table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
+            _write(workspace, rows)
         self._changed.clear()
         self._needs_saving = False
 
@@ -81,10 +80,36 @@ def read_rows(workspace: Workspace) -> list[dict[str, Any]]:
     return [] if table is None else list(table.to_pylist())
 
 
-def read_videos(workspace: Workspace) -> list[tuple[str, Video]]:
-    """Each readable video with its folder. Of copies, the one that was taken comes first."""
+def read_catalog(workspace: Workspace) -> list[tuple[str, Video]]:
+    """Each file with its folder. Of copies, the one that was taken comes first."""
     rows = sorted(read_rows(workspace), key=lambda row: row["problem"] is not None)
-    return [(row["root"], _entry(row).video) for row in rows if row["spans"]]
+    return [(row["root"], _entry(row).video) for row in rows]
+
+
+def read_videos(workspace: Workspace) -> list[tuple[str, Video]]:
+    """Those that can be read and are not withdrawn, even if a purge was stopped halfway."""
+    withdrawals = Withdrawals(workspace)
+    videos = ((root, withdrawals.applied(video)) for root, video in read_catalog(workspace))
+    return [(root, video) for root, video in videos if video and video.probe.spans]
+
+
+def apply_withdrawals(workspace: Workspace) -> None:
+    withdrawals = Withdrawals(workspace)
+    with locked(workspace.bookkeeping / "catalog.lock"):
+        entries = [(row["root"], _entry(row)) for row in read_rows(workspace)]
+        rows = [
+            _row(root, Entry(video, problem))
+            for root, (before, problem) in entries
+            if (video := withdrawals.applied(before))
+        ]
+        _write(workspace, rows)
+
+
+def _write(workspace: Workspace, rows: list[dict[str, Any]]) -> None:
+    rows.sort(key=lambda row: (row["video"], row["root"]))
+    problems = [(row["video"], row["problem"]) for row in rows if row["problem"]]
+    write_csv(workspace.problems, ["video", "problem"], problems)
+    write_if_changed(workspace.catalog, table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
 
 
 def _row(root: str, entry: Entry) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from headcam.schemas import versions
 from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.quality import BIN_WIDTHS, BINS, Quality
 from headcam.schemas.settings import FrameSettings
 from headcam.storage.atomic import atomic_file, write_if_changed
 from headcam.storage.folders import LocalFolder
@@ -33,7 +34,8 @@ from headcam.storage.tables import (
 )
 from headcam.storage.workspace import Workspace
 
-FRAME = np.dtype([("time_s", "f8"), ("offset", "i8"), ("size", "i4"), ("checksum", "u8")])
+PLACE = np.dtype([("time_s", "f8"), ("offset", "i8"), ("size", "i4"), ("checksum", "u8")])
+FRAME = np.dtype([*PLACE.descr, *zip(Quality._fields, ("u1", "u1", "f4", "u1"), strict=True)])
 _SCHEMA = versioned_schema(
     versions.FRAMES, **{name: pa.from_numpy_dtype(FRAME[name]) for name in FRAME.names or ()}
 )
@@ -48,6 +50,11 @@ class StoredPiece(NamedTuple):
     frames: int
     size_bytes: int
     damaged_s: list[float]
+    histograms: str
+    """For reports, which cannot open every unit. `histogram` reads them."""
+
+    def histogram(self, measure: str) -> list[int]:
+        return list(map(int, self.histograms.split(";")[[*BIN_WIDTHS].index(measure)].split()))
 
 
 class DamagedUnitError(Exception):
@@ -65,20 +72,25 @@ def read_jpeg(file: int, unit: str, offset: int, size: int, checksum: int) -> by
 class UnitWriter:
     def __init__(self, name: str, jpegs: BinaryIO) -> None:
         self._name, self._jpegs = name, jpegs
-        self.rows: list[tuple[float, int, int, int]] = []
+        self.rows: list[tuple[float, ...]] = []
         self.pieces: list[StoredPiece] = []
         self._offset = self._piece_offset = self._piece_row = 0
 
-    def add_frame(self, time_s: float, jpg: bytes) -> None:
+    def add_frame(self, time_s: float, jpg: bytes, quality: Quality) -> None:
         self._jpegs.write(jpg)
-        self.rows.append((time_s, self._offset, len(jpg), xxhash.xxh3_64_intdigest(jpg)))
+        self.rows.append((time_s, self._offset, len(jpg), xxhash.xxh3_64_intdigest(jpg), *quality))
         self._offset += len(jpg)
 
     def end_piece(self, piece: str, content_id: str, damaged_s: list[float]) -> None:
-        frames, size = len(self.rows) - self._piece_row, self._offset - self._piece_offset
-        self.pieces.append(
-            StoredPiece(piece, content_id, self._name, self._piece_row, frames, size, damaged_s)
+        rows, size = (
+            np.array(self.rows[self._piece_row :], FRAME),
+            self._offset - self._piece_offset,
         )
+        bins = (np.minimum(rows[name] // width, BINS - 1) for name, width in BIN_WIDTHS.items())
+        counts = (np.bincount(each.astype(int), minlength=BINS).tolist() for each in bins)
+        histograms = ";".join(" ".join(map(str, each)) for each in counts)
+        place = (self._name, self._piece_row, len(rows), size)
+        self.pieces.append(StoredPiece(piece, content_id, *place, damaged_s, histograms))
         self._piece_row, self._piece_offset = len(self.rows), self._offset
 
 
@@ -149,6 +161,10 @@ class FrameStore:
 
     def pieces(self) -> dict[str, StoredPiece]:
         """Every piece whose unit is whole."""
+        return {piece.piece: piece for pieces in self.units().values() for piece in pieces}
+
+    def units(self) -> dict[str, list[StoredPiece]]:
+        """The whole ones. Runs side by side may have stored a piece in two."""
         sizes = LocalFolder(str(self.workspace.frames)).entries()
         known, ledger, has_news = self._read_ledger(), {}, False
         for name in sorted(sizes):
@@ -158,16 +174,15 @@ class FrameStore:
             table_size, pieces = known.get(unit, (None, []))
             if table_size != sizes[name]:
                 try:
-                    pieces = json.loads(self._table(unit).schema.metadata[_PIECES_KEY])
+                    listed = json.loads(self._table(unit).schema.metadata[_PIECES_KEY])
                 except DamagedUnitError:
                     continue
-                has_news = True
-            pieces = [StoredPiece(*piece) for piece in pieces]
+                pieces, has_news = [StoredPiece(*piece) for piece in listed], True
             if sum(piece.size_bytes for piece in pieces) == sizes.get(f"{unit}.jpegs"):
                 ledger[unit] = sizes[name], pieces
-        if has_news:
+        if has_news or known.keys() - ledger.keys():
             write_if_changed(self._ledger_path, json.dumps(ledger).encode())
-        return {piece.piece: piece for _, pieces in ledger.values() for piece in pieces}
+        return {unit: pieces for unit, (_, pieces) in ledger.items()}
 
     @property
     def _ledger_path(self) -> Path:
@@ -175,6 +190,10 @@ class FrameStore:
         return self.workspace.bookkeeping / f"frames-{versions.FRAMES}.json"
 
     def _read_ledger(self) -> dict[str, tuple[int, list[StoredPiece]]]:
-        with suppress(FileNotFoundError, ValueError):
-            return dict(json.loads(self._ledger_path.read_bytes()))
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            known = json.loads(self._ledger_path.read_bytes())
+            return {
+                unit: (size, [StoredPiece(*p) for p in each])
+                for unit, (size, each) in known.items()
+            }
         return {}

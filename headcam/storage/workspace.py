@@ -52,6 +52,19 @@ class Workspace:
         return self.root / "problems.csv"
 
     @property
+    def orientation_table(self) -> Path:
+        """What people have decided."""
+        return self.root / "orientation.csv"
+
+    @property
+    def orientation_page(self) -> Path:
+        return self.root / "orientation.html"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
     def frames(self) -> Path:
         return self.root / "frames"
 
@@ -133,6 +146,7 @@ class Workspace:
             self.bookkeeping / "jobs",
         )
         folders += (self.clips, self.clip_videos, *self.mining.glob("*/"))
+        folders += (self.bookkeeping / "orientation", self.bookkeeping / "sheets")
         return [path for f in folders for path in f.glob(f".*{UNFINISHED}") if path.is_file()]
 
     def job_lock(self, job: str) -> Path:

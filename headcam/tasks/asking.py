@@ -31,6 +31,7 @@ _SERVER_TOKENS, _LOCAL_TOKENS = 1024, 32  # a server's model may think first
 
 class Prompt(NamedTuple):
     question: str
+    recording: str
     messages: list[tuple[str, Parts]]
 
 
@@ -66,7 +67,7 @@ class _Requests:
             for role, said in prompt.messages
             for kind, value in said
         ]
-        return Request(parts, None, str, self._usual_tokens, self._scope)
+        return Request(parts, None, str, self._usual_tokens, self._scope, prompt.recording)
 
 
 def ask_server(
@@ -143,7 +144,7 @@ def ask_local(
     conversations: Sequence[list[Prompt]], work: LocalModel, store: ReplyStore, runner: Runner
 ) -> Asked:
     request_for = _Requests(work.tasks, 0, fingerprint(identity(work.model), work.most_tokens))
-    keys = {prompt.question: request_for(prompt).key for each in conversations for prompt in each}
+    keys = {p.question: p.recording + request_for(p).key for each in conversations for p in each}
     missing = [[p for p in each if not store.get(keys[p.question])] for each in conversations]
     # One copy of the model for each GPU, or one for all cores: several may not fit in memory.
     needs = Needs(gpus=1) if work.device == "cuda" else Needs(cpus=usable_cores())

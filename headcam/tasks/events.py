@@ -9,7 +9,7 @@ import numpy as np
 from headcam.annotation.voting import Ruling
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
-from headcam.mining.footage import Footage, Reel, damage_as
+from headcam.pipelines.footage import Footage, Reel, damage_as
 from headcam.schemas.clips import Clip
 from headcam.schemas.labels import QUESTIONS
 from headcam.schemas.videos import Problem

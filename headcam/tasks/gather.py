@@ -8,9 +8,9 @@ from headcam.annotation.store import read_labels
 from headcam.annotation.voting import private_clips, rulings
 from headcam.jobs.runner import Runner
 from headcam.mining.detections import noted_detector
-from headcam.mining.footage import Footage, stored_footage
 from headcam.mining.words import is_object, normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
+from headcam.pipelines.footage import Footage, stored_footage
 from headcam.schemas.labels import Label
 from headcam.schemas.tasks import TaskSettings
 from headcam.schemas.videos import Problem

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from headcam.jobs.stage import UnitError
-from headcam.mining.footage import Footage, damage_as
+from headcam.pipelines.footage import Footage, damage_as
 from headcam.sources.days import day_of
 from headcam.storage.folders import Folder
 from headcam.storage.frame_store import FrameStore
@@ -35,8 +35,9 @@ class Origin:
     @classmethod
     def of(cls, footage: Footage) -> "Origin":
         video = footage.video
-        name, age_days = video.probe.content_id[:16], video.recording.age_days
-        return cls(name, day_of(video), footage.fingerprint, footage, age_days)
+        return cls(
+            footage.id, day_of(video), footage.fingerprint, footage, video.recording.age_days
+        )
 
     @contextmanager
     def opened(self, workspace: Workspace) -> Iterator[Callable[[int], bytes]]:

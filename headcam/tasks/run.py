@@ -113,6 +113,7 @@ def _prompts(item: Item, see: Sight) -> list[Prompt]:
     return [
         Prompt(
             question["id"],
+            question["recording"],
             [
                 (role, [(kind, value) for kind, value in parts if kind == "text" or value in shown])
                 for role, parts in messages(item, question["turn"])

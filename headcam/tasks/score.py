@@ -10,6 +10,7 @@ from typing import Any, get_args
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location, require_choice
 from headcam.schemas.tasks import SPLITS, Breakdown, forms_named
+from headcam.schemas.videos import age_in_months
 from headcam.storage.csv_files import write_csv
 from headcam.storage.workspace import Workspace
 from headcam.task_sets.items import Item
@@ -20,7 +21,7 @@ from headcam.tasks.baselines import BASELINES, Answers
 from headcam.tasks.intervals import interval
 from headcam.tasks.plot import plot_scores
 
-_DAYS_IN_A_MONTH, _MONTHS_IN_A_BAND = 365.25 / 12, 3
+_MONTHS_IN_A_BAND = 3
 _read_answer = lru_cache(maxsize=1 << 14)(read_answer)
 
 
@@ -142,7 +143,6 @@ def _group(question: Mapping[str, Any], by: str) -> str | None:
         return question[by] and str(question[by])
     if question["age_days"] is None:
         return None
-    # Ages are whole days, rounded from months and days.
-    months = int((question["age_days"] + 0.5) / _DAYS_IN_A_MONTH)
+    months = int(age_in_months(question["age_days"]))
     first = months - months % _MONTHS_IN_A_BAND
     return f"{first:02d} to {first + _MONTHS_IN_A_BAND - 1:02d}"

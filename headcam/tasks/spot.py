@@ -12,12 +12,11 @@ from headcam.jobs.progress import HOURS_OF_VIDEO
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Stage, UnitError
 from headcam.mining.detections import Detections
-from headcam.mining.footage import Footage, damage_as
 from headcam.mining.stages import load_detector_once
 from headcam.mining.survey import surveyed
 from headcam.models.detector import DetectorSpec
+from headcam.pipelines.footage import Footage, damage_as
 from headcam.schemas import versions
-from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Problem
 from headcam.storage.workspace import Workspace
 from headcam.tasks.material import Origin, Thing
@@ -36,11 +35,11 @@ class Spot:
 
     def path(self, footage: Footage) -> Path:
         rules = (versions.MINING, self.spec.fingerprint, self.words, self.confidence, self.every_s)
-        name = fingerprint(footage.fingerprint, rules)
+        name = footage.file_name(rules)
         return self.workspace.mining / "things" / f"{name}.parquet"
 
     def __call__(self, footage: Footage) -> None:
-        detector, recording = self.spec.load(), Origin.of(footage).recording
+        detector, recording = self.spec.load(), footage.id
         rows: list[dict[str, Any]] = []
         sure, words = self.confidence or detector.confidence, () if detector.classes else self.words
         with damage_as(UnitError):

@@ -1,13 +1,17 @@
 """The sampled frames of one span of a video, as JPEGs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
+import av
+
+from headcam.schemas.quality import Quality
 from headcam.schemas.settings import FrameSettings
 from headcam.schemas.videos import Span, Video
 from headcam.video.container import CannotSeekError, Reader, open_video
 from headcam.video.full_decode import FullDecoder, Shown
 from headcam.video.picture import Renderer
+from headcam.video.quality import Meter
 from headcam.video.sampling import Sampler
 from headcam.video.skipping import CannotSkipError, can_skip, decode_samples
 
@@ -15,6 +19,7 @@ from headcam.video.skipping import CannotSkipError, can_skip, decode_samples
 class Frame(NamedTuple):
     time_s: float
     jpg: bytes
+    quality: Quality
 
 
 class SpanFrames:
@@ -36,9 +41,9 @@ class SpanFrames:
     def by_skipping(self) -> list[Frame]:
         probe, sampler = self._video.probe, self._sampler
         with open_video(self._file, probe.stream_index) as reader:
-            renderer = self._renderer(reader)
+            take = self._taker(reader)
             return sorted(
-                Frame(sampler.time_s(timestamp), renderer.jpeg(frame))
+                take(timestamp, frame)
                 for timestamp, frame in decode_samples(reader, probe, self._span, sampler)
             )
 
@@ -52,11 +57,11 @@ class SpanFrames:
     def _decode_from(self, latest: int | None) -> Iterator[Frame]:
         probe, span, sampler = self._video.probe, self._span, self._sampler
         with open_video(self._file, probe.stream_index) as reader:
-            renderer, decoder = self._renderer(reader), FullDecoder(reader, probe.clock)
+            take, decoder = self._taker(reader), FullDecoder(reader, probe.clock)
             packets = reader.packets() if latest is None else reader.packets_from_keyframe(latest)
             for before, shown, after in self._with_neighbours(decoder.frames(packets)):
                 if shown.frame and sampler.takes(before, shown.timestamp, after):
-                    yield Frame(sampler.time_s(shown.timestamp), renderer.jpeg(shown.frame))
+                    yield take(shown.timestamp, shown.frame)
         self.damaged_s = [
             span.start_s if timestamp is None else max(sampler.time_s(timestamp), 0.0)
             for timestamp in decoder.damaged_at
@@ -89,6 +94,12 @@ class SpanFrames:
         start, end = self._span.start, self._span.end
         return (end is not None and timestamp >= end) - (start is not None and timestamp < start)
 
-    def _renderer(self, reader: Reader) -> Renderer:
-        video = self._video
-        return Renderer(video.probe, reader.decoder, self._settings, video.recording.turned)
+    def _taker(self, reader: Reader) -> Callable[[int, av.VideoFrame], Frame]:
+        video, meter = self._video, Meter()
+        renderer = Renderer(video.probe, reader.decoder, self._settings, video.recording.turned)
+
+        def take(timestamp: int, frame: av.VideoFrame) -> Frame:
+            jpg, grey = renderer.jpeg(frame)
+            return Frame(self._sampler.time_s(timestamp), jpg, meter(grey))
+
+        return take

@@ -11,6 +11,7 @@ import numpy as np
 import simplejpeg
 from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from numpy.typing import NDArray
 
 from headcam.schemas.settings import FrameSettings
 from headcam.schemas.videos import Probe
@@ -66,16 +67,17 @@ class Renderer:
                 picture = graph.vpull()
         return picture
 
-    def jpeg(self, frame: av.VideoFrame) -> bytes:
+    def jpeg(self, frame: av.VideoFrame) -> tuple[bytes, NDArray[np.uint8]]:
+        """With its grey levels, or near enough."""
         picture, quality = self.picture(frame), self._settings.quality
         if picture.format.name == "rgb24":
-            rgb = np.ascontiguousarray(picture.to_ndarray())
-            return bytes(simplejpeg.encode_jpeg(rgb, quality, colorsubsampling="420"))
+            rgb = np.ascontiguousarray(picture.to_ndarray(), np.uint8)
+            return bytes(simplejpeg.encode_jpeg(rgb, quality, colorsubsampling="420")), rgb[..., 1]
         planes = [
             np.asarray(memoryview(plane)).reshape(-1, plane.line_size)[:, : plane.width]
             for plane in picture.planes
         ]
-        return bytes(simplejpeg.encode_jpeg_yuv_planes(*planes, quality))
+        return bytes(simplejpeg.encode_jpeg_yuv_planes(*planes, quality)), planes[0]
 
     def _plan(self, source: _Input) -> tuple[str, ...]:
         probe, crops = self._probe, self._settings.recipe == "2020"

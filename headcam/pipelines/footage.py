@@ -1,9 +1,9 @@
 """A workspace's stored frames, video by video."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from headcam.storage.workspace import Workspace
 
 FPS = 5
 _LEAST_FPS = 3
+_UNITS_FOR_A_SPREAD = 6
 
 
 class Reel:
@@ -46,6 +47,11 @@ class Footage:
     video: Video
     pieces: tuple[StoredPiece, ...]
     fps: float
+    is_whole: bool = True
+
+    @property
+    def id(self) -> str:
+        return self.video.probe.content_id[:16]
 
     @property
     def name(self) -> str:
@@ -54,6 +60,10 @@ class Footage:
     @property
     def fingerprint(self) -> str:
         return fingerprint([(piece.piece, piece.size_bytes) for piece in self.pieces])
+
+    def file_name(self, *settings: object) -> str:
+        """For what is worked out from these frames. A purge finds such files by how they start."""
+        return f"{self.id}-{fingerprint(self.fingerprint, *settings)}"
 
     @property
     def hours(self) -> float:
@@ -67,9 +77,21 @@ class Footage:
         rows, units = np.concatenate(parts)[::step], units[::step]
         return Reel(rows["time_s"], rows["checksum"].tolist(), partial(_jpg, store, rows, units))
 
+    def spread(self, store: FrameStore, count: int) -> list[bytes]:
+        """Up to `count` frames from all over the video, out of few units. See `reel`."""
+        pieces = [piece for piece in self.pieces if piece.frames]
+        pieces = [pieces[n] for n in _evenly(len(pieces), _UNITS_FOR_A_SPREAD)]
+        reel = replace(self, pieces=tuple(pieces), fps=FPS).reel(store)
+        return [reel.jpg(frame) for frame in _evenly(len(reel.times), count)]
+
+
+def _evenly(total: int, count: int) -> list[int]:
+    count = min(count, total)
+    return [(2 * n + 1) * total // (2 * count) for n in range(count)]
+
 
 def _jpg(store: FrameStore, rows: NDArray[np.void], units: NDArray[np.str_], frame: int) -> bytes:
-    _, offset, size, checksum = rows[frame].tolist()
+    offset, size, checksum = rows[frame].tolist()[1:4]
     file = store.open_jpegs(unit := str(units[frame]))
     try:
         return read_jpeg(file, unit, offset, size, checksum)
@@ -83,32 +105,53 @@ def damage_as(kind: type[Exception]) -> Iterator[None]:
         yield
     except DamagedUnitError as error:
         raise kind(
-            f"frames/{error}.jpegs is damaged; delete it and run `headcam shards` again"
+            f"frames/{error.args[0]}.jpegs is damaged; delete it and run `headcam shards` again"
         ) from error
 
 
-def stored_footage(workspace: Workspace, child: str | None) -> list[Footage]:
-    """Each video once, in the best of the forms in which it is stored."""
+def footage_of(
+    root: str, video: Video, settings: FrameSettings, stored: Mapping[str, StoredPiece]
+) -> Footage:
+    wanted = plan_pieces([video], settings)
+    pieces = tuple(stored[piece.name] for piece in wanted if piece.name in stored)
+    return Footage(root, video, pieces, settings.fps, len(pieces) == len(wanted))
+
+
+def footage_by_settings(workspace: Workspace) -> dict[FrameSettings, list[Footage]]:
+    """Each form in which frames are stored, the best first, with one copy of each recording."""
     store = FrameStore(workspace)
+    stored, videos, forms = store.pieces(), read_videos(workspace), {}
+    for settings in sorted(store.settings_used(), key=_preference):
+        found, taken = [], set[object]()
+        for root, video in videos:
+            footage, recording = footage_of(root, video, settings, stored), video.recording
+            names = {
+                footage.id,
+                footage.id if recording.dataset == "folder" else recording.identity,
+            }
+            if taken.isdisjoint(names) and any(piece.frames for piece in footage.pieces):
+                found.append(footage)
+                taken |= names
+        forms[settings] = found
+    return {settings: found for settings, found in forms.items() if found}
+
+
+def stored_footage(
+    workspace: Workspace, child: str | None = None, least_fps: float = _LEAST_FPS
+) -> list[Footage]:
+    """Each video once, in the best of the forms in which it is stored."""
     found: dict[str, Footage] = {}
     children = child and Source("", "saycam", child).child
-    stored = store.pieces()
-    choices = sorted((s for s in store.settings_used() if s.fps >= _LEAST_FPS), key=_preference)
-    for root, video in read_videos(workspace):
-        if children and video.recording.subject not in tuple(children):
-            continue
-        options = []
-        for settings in choices:
-            wanted = plan_pieces([video], settings)
-            pieces = tuple(stored[piece.name] for piece in wanted if piece.name in stored)
-            options.append(Footage(root, video, pieces, settings.fps))
-        best = max(options, key=lambda footage: len(footage.pieces), default=None)
-        if best and any(piece.frames for piece in best.pieces):
-            found.setdefault(video.probe.content_id, best)
-    if not found:
+    for settings, videos in footage_by_settings(workspace).items():
+        for footage in videos if settings.fps >= least_fps else ():
+            is_wanted = not children or footage.video.recording.subject in tuple(children)
+            best = found.get(footage.id)
+            if is_wanted and (not best or len(footage.pieces) > len(best.pieces)):
+                found[footage.id] = footage
+    if not found and least_fps:
         raise HeadcamError(
             f"{workspace.root} has no stored frames{f' of child {children}' if children else ''} "
-            f"at {_LEAST_FPS} fps or more. Run `headcam shards` on the videos first, at 5 fps."
+            f"at {least_fps} fps or more. Run `headcam shards` on the videos first, at 5 fps."
         )
     return list(found.values())
 

@@ -1,0 +1,192 @@
+"""`headcam pack`: a shard set from stored frames alone."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from headcam.jobs.job import open_job
+from headcam.jobs.runner import Runner
+from headcam.pipelines.choosing import Choice, choose
+from headcam.pipelines.extract import plan_pieces
+from headcam.pipelines.footage import damage_as
+from headcam.pipelines.pack import Part, pack_shards
+from headcam.pipelines.write_set import Packed, claim
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.settings import EngineName, FrameSettings, Location, require_set_name
+from headcam.schemas.videos import Interval, Video
+from headcam.schemas.views import View
+from headcam.shards.manifest import MANIFEST, Manifest, read_manifest
+from headcam.shards.staging import require_replaceable
+from headcam.storage.catalog import read_videos
+from headcam.storage.folders import Folder, folder_at
+from headcam.storage.frame_store import FrameStore
+from headcam.storage.workspace import Workspace
+
+_FILTERS_OF_RECORDINGS = ("excluded", "benchmark")
+
+
+@dataclass(frozen=True)
+class PackSummary:
+    name: str
+    path: str
+    videos: int
+    hours: float
+    frames: int
+    shards: int
+    size_bytes: int
+    rebuilt: bool
+    """False if the set was already up to date."""
+    dropped: dict[str, int]
+    """Stored frames, by the step that left them out."""
+    notes: list[str]
+    val: "PackSummary | None" = None
+
+
+@dataclass(frozen=True)
+class _Place:
+    workspace: Workspace
+    out: Location | None
+    engine: EngineName | None
+    workers: int | None
+    progress: bool
+
+    def target(self, name: str) -> Folder:
+        require_set_name(name)
+        return folder_at(self.out or self.workspace.shards) / name
+
+    @contextmanager
+    def job(self, name: str) -> Iterator[Runner]:
+        target, how = self.target(name), (self.engine, self.workers, self.progress)
+        with (
+            open_job(self.workspace, f"shards-{name}", [], *how) as runner,
+            claim(target, runner) if self.out else nullcontext(),
+            damage_as(HeadcamError),
+        ):
+            require_replaceable(target)
+            yield runner
+
+
+def pack(
+    workspace: Location = "workspace",
+    view: View = View(),  # noqa: B008 - frozen
+    *,
+    name: str | None = None,
+    like: Location | None = None,
+    out: Location | None = None,
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    check_disk: bool = True,
+    progress: bool = True,
+) -> PackSummary:
+    """Write a view of the stored frames to `out/name`. No video is opened.
+
+    `like` is a manifest, or a folder with one, whose set is to be made again byte for byte.
+    """
+    place = _Place(Workspace.existing(workspace), out, engine, workers, progress)
+    if like is not None:
+        if view != View():
+            raise UsageError("--like takes all settings from the manifest. Drop the others.")
+        return _rebuild(place, like, name, check_disk)
+    if name is None:
+        raise UsageError("Give the new set a --name.")
+    names = {None: name, "train": name, "val": f"{name}-val"}
+    place.target(names["val" if view.val else None])
+    stored, choices = choose(place.workspace, view)
+    made = {}
+    for split, choice in choices.items():
+        settings = _settings(view, stored, split, choice)
+        with place.job(names[split]) as runner:
+            store, target = FrameStore(place.workspace), place.target(names[split])
+            filtered = {k: n for k, n in choice.dropped.items() if k in _FILTERS_OF_RECORDINGS}
+            packed = pack_shards(
+                choice.parts, store, target, settings, runner, check_disk, filtered
+            )
+        chosen = {step: count for step, count in choice.dropped.items() if step not in filtered}
+        made[split] = _summary(target, packed, chosen, choice.notes)
+    if view.val:
+        return replace(made["train"], val=made["val"])
+    return replace(made[None], notes=made[None].notes + _remove_stale_val(place, name))
+
+
+def _settings(
+    view: View, stored: FrameSettings, split: str | None, choice: Choice
+) -> dict[str, Any]:
+    """For the manifest, and so without any path."""
+    settings = asdict(stored) | {"fps": float(view.fps or stored.fps), "stored_fps": stored.fps}
+    settings["dataset"] = choice.parts[0].video.recording.dataset
+    settings |= {name: getattr(view, name) for name in ("child", "seed", "order", "val", "drop")}
+    settings["age_months"] = view.age_months and [
+        float(months) if months < math.inf else None for months in view.age_months
+    ]
+    for name in ("hours", "fraction", "by"):
+        settings[name] = None if split == "val" else getattr(view, name)
+    settings |= {"split": split, "frame_share": choice.frame_share}
+    for name in {"dark", "blurred"} & set(view.drop):
+        settings[f"{name}_below"] = getattr(view, f"{name}_below")
+    return dict(sorted(settings.items()))
+
+
+def _summary(
+    target: Folder, packed: Packed, chosen: dict[str, int], notes: list[str]
+) -> PackSummary:
+    dropped = dict(chosen)
+    for step, count in packed.manifest.dropped.items():
+        dropped[step] = dropped.get(step, 0) + count
+    counts, rebuilt = packed.manifest.counts, packed.rebuilt
+    return PackSummary(
+        target.name, str(target), **counts, rebuilt=rebuilt, dropped=dropped, notes=notes
+    )
+
+
+def _remove_stale_val(place: _Place, name: str) -> list[str]:
+    with suppress(HeadcamError):
+        if read_manifest(target := place.target(f"{name}-val")).settings.get("split") == "val":
+            with place.job(target.name):
+                (target / MANIFEST).remove()
+                target.remove()
+            return [f"Removed {target.name}, whose days are now in {name}."]
+    return []
+
+
+def _rebuild(place: _Place, like: Location, name: str | None, check_disk: bool) -> PackSummary:
+    file = folder_at(like)
+    manifest = read_manifest(file.parent, file.name) if file.is_file() else read_manifest(file)
+    store, target = FrameStore(place.workspace), place.target(name or manifest.name)
+    try:
+        parts = list(_parts_in(manifest, place.workspace))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise HeadcamError(f"{like} is damaged ({error!r}). Restore it from a copy.") from error
+    if lacking := sum(not part.pieces for part in parts) or not parts:
+        raise HeadcamError(
+            f"{place.workspace.root} lacks the frames of {lacking:,} of the {len(parts):,} "
+            f"recordings in {like}. Run `headcam shards` on them with the manifest's settings."
+        )
+    with place.job(target.name) as runner:
+        packed = pack_shards(
+            parts, store, target, manifest.settings, runner, check_disk, like=manifest
+        )
+    return _summary(target, packed, {}, [])
+
+
+def _parts_in(manifest: Manifest, workspace: Workspace) -> Iterator[Part]:
+    if not manifest.recordings:
+        raise UsageError("That set was made from images. Run `headcam shards` on them again.")
+    given = manifest.settings | {
+        "fps": manifest.settings.get("stored_fps", manifest.settings["fps"])
+    }
+    settings = FrameSettings(**{field.name: given[field.name] for field in fields(FrameSettings)})
+    videos = {video.probe.content_id[:16]: video for _, video in reversed(read_videos(workspace))}
+    stored = FrameStore(workspace).pieces()
+    for entry in manifest.recordings:
+        if not (video := videos.get(entry["id"])):
+            yield Part(Video.unknown(""), ())
+            continue
+        video = replace(video, recording=replace(video.recording, turned=entry["turned"]))
+        pieces = tuple(stored[p.name] for p in plan_pieces([video], settings) if p.name in stored)
+        cuts = {
+            reason: [Interval(start, math.inf if end is None else end) for start, end in spans]
+            for reason, spans in entry.get("cuts", {}).items()
+        }
+        yield Part(video, pieces, cuts)

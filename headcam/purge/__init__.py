@@ -1,0 +1,1 @@
+"""Remove recordings, or stretches of them, from a whole workspace."""

@@ -1,0 +1,160 @@
+"""`headcam report`: the whole workspace on one page, which loads nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headcam.annotation.stats import label_stats
+from headcam.jobs.job import open_job
+from headcam.pipelines.choosing import seen_order
+from headcam.pipelines.footage import Footage, stored_footage
+from headcam.reports.sheets import sheet_urls, some_of
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.quality import BIN_WIDTHS, BINS, BLURRED, DARK
+from headcam.schemas.settings import EngineName, Location
+from headcam.schemas.videos import Video, age_in_months
+from headcam.shards.manifest import MANIFEST, Manifest, read_manifest
+from headcam.storage.atomic import write_if_changed
+from headcam.storage.catalog import read_rows, read_videos
+from headcam.storage.disk import format_bytes
+from headcam.storage.folders import LocalFolder
+from headcam.storage.orientations import read_decisions
+from headcam.storage.pages import render_page
+from headcam.storage.workspace import Workspace
+from headcam.task_sets.task_set import TaskSet
+
+_MOST_GROUPS, _MOST_FORMATS, _MOST_PROBLEMS = 12, 12, 2000
+
+
+@dataclass(frozen=True)
+class ReportSummary:
+    path: str
+    videos: int
+    hours: float
+    frames: int
+    problems: int
+    size_bytes: int
+
+
+class _Group(NamedTuple):
+    name: str
+    videos: int
+    hours: float
+    frames: int
+    hours_by_month: Counter[int]
+
+
+def write_report(
+    workspace: Location = "workspace",
+    *,
+    out: Location | None = None,
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> ReportSummary:
+    """To `out`, by default `report.html` in the workspace. No video is opened."""
+    space = Workspace.existing(workspace)
+    path = Path(out).expanduser().absolute() if out else space.report
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out is {out}. Give a file that ends in .html.")
+    with open_job(space, "report", [], engine, workers, progress) as runner:
+        stored = sorted(stored_footage(space, least_fps=0), key=lambda f: seen_order(f.video))
+        # After `clean`, the catalog still knows the videos.
+        videos = [f.video for f in stored] or [video for _, video in read_videos(space)]
+        problems = [(row["video"], row["problem"]) for row in read_rows(space) if row["problem"]]
+        groups, shown = _groups(videos, stored), some_of(stored)
+        page = render_page(
+            "report.html",
+            groups=groups,
+            months=_months(groups),
+            formats=_formats(videos),
+            histograms=list(_histograms(stored)),
+            turned=sum(video.recording.turned for video in videos),
+            corrected={name for name, each in read_decisions(space).items() if each.corrected},
+            sets=list(_sets(space)),
+            funnel=_funnel(space),
+            benchmarks=list(TaskSet.all_in(space)),
+            problems=problems[:_MOST_PROBLEMS],
+            problem_count=len(problems),
+            stored=len(stored),
+            shown=shown,
+            sheets=sheet_urls(space, shown, runner),
+            age_in_months=age_in_months,
+            format_bytes=format_bytes,
+        )
+        write_if_changed(path, page)
+    hours, frames = round(sum(g.hours for g in groups), 6), sum(g.frames for g in groups)
+    return ReportSummary(str(path), len(videos), hours, frames, len(problems), len(page))
+
+
+def _groups(videos: Sequence[Video], stored: Sequence[Footage]) -> list[_Group]:
+    """By child, or by dataset where there are no children or too many."""
+    frames = {f.id: sum(piece.frames for piece in f.pieces) for f in stored}
+    subjects = Counter(
+        dataset for dataset, _ in {(v.recording.dataset, v.recording.subject) for v in videos}
+    )
+    members = defaultdict(list)
+    for video in videos:
+        dataset, subject = video.recording.dataset, video.recording.subject
+        members[subject if subject and subjects[dataset] <= _MOST_GROUPS else dataset].append(video)
+    groups = []
+    for name, each in members.items():
+        by_month: Counter[int] = Counter()
+        for video in each:
+            if (days := video.recording.age_days) is not None:
+                by_month[int(age_in_months(days))] += video.usable_s / 3600  # type: ignore[assignment]
+        count = sum(frames.get(video.probe.content_id[:16], 0) for video in each)
+        groups.append(
+            _Group(name, len(each), sum(v.usable_s for v in each) / 3600, count, by_month)
+        )
+    return groups
+
+
+def _months(groups: list[_Group]) -> dict[int, float]:
+    """The hours in each, also in those between that have none."""
+    known = [month for group in groups for month in group.hours_by_month]
+    months = range(min(known, default=0), max(known, default=-1) + 1)
+    return {month: sum(group.hours_by_month[month] for group in groups) for month in months}
+
+
+def _formats(videos: Sequence[Video]) -> list[tuple[str, int, float]]:
+    found = defaultdict(list)
+    for probe in (video.probe for video in videos):
+        fps = sum(span.frames for span in probe.spans) / (probe.duration_s or 1)
+        name = f"{probe.codec} {probe.width}×{probe.height}, {fps:.0f} fps"
+        found[name + ", interlaced" * probe.interlaced].append(probe.duration_s / 3600)
+    names = sorted(found, key=lambda name: -sum(found[name]))
+    if rest := [hours for name in names[_MOST_FORMATS:] for hours in found[name]]:
+        found[others := f"{len(names) - _MOST_FORMATS:,} other format(s)"] = rest
+        names[_MOST_FORMATS:] = [others]
+    return [(name, len(found[name]), sum(found[name])) for name in names]
+
+
+def _histograms(stored: Sequence[Footage]) -> Iterator[dict[str, Any]]:
+    pieces = [piece for footage in stored for piece in footage.pieces]
+    limits = {"brightness": ("dark", DARK), "sharpness": ("blurred", BLURRED)}
+    for measure, width in BIN_WIDTHS.items() if pieces else ():
+        counts = np.sum([piece.histogram(measure) for piece in pieces], 0).tolist()
+        edges = [f"{number * width:.3g}" for number in range(BINS)]
+        yield {
+            "measure": measure,
+            "bins": dict(zip(edges, counts, strict=True)),
+            "limit": limits[measure],
+        }
+
+
+def _sets(space: Workspace) -> Iterator[Manifest | str]:
+    for path in sorted(space.shards.glob(f"[!.]*/{MANIFEST}")):
+        try:
+            yield read_manifest(LocalFolder(str(path.parent)))
+        except HeadcamError as error:
+            yield str(error)
+
+
+def _funnel(space: Workspace) -> dict[str, int]:
+    has_clips = space.candidates.exists() or space.label_table.exists()
+    return label_stats(space.root).funnel if has_clips else {}
