@@ -24,7 +24,7 @@ from tests.helpers import frames_of, probed
 )
 def test_rotation_colour_shape_and_time(real_data, name):
     video, stored = probed(real_data / name), frames_of(real_data / name, fps=2)
-    time_s, jpg = stored[min(5, len(stored) - 1)]
+    time_s, jpg, _ = stored[min(5, len(stored) - 1)]
     with (real_data / name).open("rb") as source:
         cut_clip(source, video, time_s, time_s + 0.2, out := io.BytesIO())
     with av.open(io.BytesIO(out.getvalue())) as clip:

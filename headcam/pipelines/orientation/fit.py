@@ -25,7 +25,7 @@ class Bar(NamedTuple):
 
 
 # Simple features can be very sure, and wrong, about a scene that is unlike all others.
-PLAIN, BACKBONE = Bar(0.3, 3.0, 1.5), Bar(0.15, 2.5, np.inf)
+PLAIN, BACKBONE = Bar(0.3, 3.0, 2.0), Bar(0.15, 2.5, np.inf)
 _MOST_SPREAD, _MOST_AGAINST = 0.8, 0.34
 
 
@@ -58,7 +58,8 @@ def judge(
         for inside in members:
             pull = signs[~inside] @ means[~inside]
             scores[inside] = whitened[inside] @ pull
-            distances[inside] = np.linalg.norm(means[inside] + pull / (~inside).sum(), axis=1)
+            righted = means[inside] * np.sign(scores[inside, None])
+            distances[inside] = np.linalg.norm(righted - pull / (~inside).sum(), axis=1)
         signs = np.where((scores < 0) & ~np.array(is_known), -1.0, 1.0)
         if (signs < 0).mean() > _MOST_AGAINST:
             return Verdicts(
@@ -67,10 +68,7 @@ def judge(
 
     scores /= max(np.median(scores), 1e-12)
     spread = 1.4826 * np.median(np.abs(scores - 1))
-    usual_distance = np.median(
-        np.linalg.norm(means * signs[:, None] - signs @ means / len(means), axis=1)
-    )
     is_exception = (scores < -bar.against) & (1 - scores > bar.spreads * spread) & (signs < 0)
-    is_exception &= distances <= bar.strangeness * (usual_distance + 1e-9)
+    is_exception &= distances <= bar.strangeness * (np.median(distances) + 1e-9)
     is_reliable = bool(spread < _MOST_SPREAD)
     return Verdicts(scores, is_exception & is_reliable, is_reliable)
