@@ -25,8 +25,10 @@ class _Output:
         self._file, self._target = file, target
 
     def write(self, data: bytes) -> int:
-        with writing(self._target):
+        try:  # `writing` would cost a twentieth of packing
             return self._file.write(data)
+        except OSError as error:
+            raise cannot_write(self._target, error) from error
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._file, name)
