@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from headcam.annotation.session import push_clips as push_clips
     from headcam.annotation.session import serve_labelling as serve_labelling
     from headcam.annotation.stats import label_stats as label_stats
+    from headcam.generation.complete import complete as complete
+    from headcam.generation.tokenize import tokenize as tokenize
     from headcam.jobs.slurm import Allocation as Allocation
     from headcam.jobs.slurm import submit as submit
     from headcam.mining.mine import estimate_mining as estimate_mining
     from headcam.mining.mine import mine as mine
+    from headcam.models.released import load_released as load_released
     from headcam.pipelines.clean import plan_clean as plan_clean
     from headcam.pipelines.make_shards import make_shards as make_shards
     from headcam.pipelines.make_view import pack as pack
@@ -44,6 +47,8 @@ if TYPE_CHECKING:
     from headcam.training.data import measure_input as measure_input
     from headcam.training.loop import train as train
     from headcam.training.methods import train_config as train_config
+    from headcam.training.paper import paper_runs as paper_runs
+    from headcam.training.paper import submit_runs as submit_runs
 
 # Names load on first use, so that reading shards does not import a video decoder.
 _HOMES = {
@@ -63,15 +68,18 @@ _HOMES = {
     "UsableRule": "schemas.labels",
     "View": "schemas.views",
     "build_tasks": "tasks.build",
+    "complete": "generation.complete",
     "estimate_mining": "mining.mine",
     "export_usable": "annotation.export",
     "label_stats": "annotation.stats",
+    "load_released": "models.released",
     "make_shards": "pipelines.make_shards",
     "measure_input": "training.data",
     "mine": "mining.mine",
     "normalise": "training.augment",
     "orient": "reports.orient",
     "pack": "pipelines.make_view",
+    "paper_runs": "training.paper",
     "plan_clean": "pipelines.clean",
     "plan_purge": "purge.plan",
     "pull_labels": "annotation.session",
@@ -80,6 +88,8 @@ _HOMES = {
     "score_tasks": "tasks.score",
     "serve_labelling": "annotation.session",
     "submit": "jobs.slurm",
+    "submit_runs": "training.paper",
+    "tokenize": "generation.tokenize",
     "train": "training.loop",
     "train_config": "training.methods",
     "verify_shards": "pipelines.verify_shards",

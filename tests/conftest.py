@@ -171,3 +171,16 @@ def family(tmp_path_factory):
     shard(folder / "first", folder / "workspace", "saycam")
     videos = (folder / "first").rename(folder / "videos")
     return SimpleNamespace(names=names, videos=videos, workspace=folder / "workspace")
+
+
+@pytest.fixture(scope="session")
+def generative(three_sharded, tmp_path_factory):
+    """A folder with the debug runs `vqgan` and `gpt`, and the set `tokens` between them."""
+    from headcam import tokenize
+    from tests.training import debug_run
+
+    folder = tmp_path_factory.mktemp("generative")
+    debug_run("vqgan", three_sharded.path, folder / "vqgan", steps=12)
+    tokenize(three_sharded.path, folder / "vqgan", folder, name="tokens", out=folder, workers=1)
+    debug_run("gpt", folder / "tokens", folder / "gpt", steps=10, vqgan=str(folder / "vqgan"))
+    return folder

@@ -3,6 +3,9 @@ from contextlib import suppress
 
 import torch
 
+from headcam import FrameStream, train, train_config
+from headcam.training.methods import method_module
+
 
 def logged(out):
     with suppress(FileNotFoundError):
@@ -12,3 +15,17 @@ def logged(out):
 
 def weights(out):
     return torch.load(out / "checkpoint.pt")["model"]
+
+
+def debug_run(method, shards, out, **overrides):
+    config = train_config(method, "debug", overrides=overrides)
+    return train(config, shards, out, progress=False)
+
+
+def first_inputs(config, shards):
+    batch = next(iter(FrameStream(shards, config.global_batch)))
+    return method_module(config.METHOD).preparation(config)(batch)
+
+
+def parameters(module):
+    return sum(weight.numel() for weight in module.parameters())

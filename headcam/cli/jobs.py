@@ -19,13 +19,28 @@ from headcam.cli.common import (
     report,
     short,
 )
-from headcam.cli.train import checked_config
+from headcam.cli.train import checked_config, training_sets
 from headcam.schemas.errors import UsageError
 from headcam.schemas.settings import Spread
 from headcam.storage.disk import format_bytes
 
 if TYPE_CHECKING:
     from headcam.pipelines.status import JobStatus
+
+CpusOption = Annotated[int, Option(help="CPUs on each node.")]
+MemoryOption = Annotated[
+    float | None, Option(help="Memory on each node.", show_default="2 + 0.5 a CPU + 16 a GPU")
+]
+MinutesOption = Annotated[int, Option(help="The time limit, at which the job requeues.")]
+PartitionOption = Annotated[str | None, Option(help="The SLURM partition.")]
+AccountOption = Annotated[str | None, Option(help="The account to charge.")]
+SbatchOption = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="Any other sbatch option. Can be repeated.")
+]
+
+
+def pairs(options: list[str] | None) -> dict[str, str]:
+    return dict(option.lstrip("-").partition("=")[::2] for option in options or ())
 
 
 def status(workspace: WorkspaceOption = "workspace", as_json: JsonOption = False) -> None:
@@ -83,18 +98,13 @@ def submit(
     context: typer.Context,
     command: Annotated[list[str], Argument(help="A headcam command with its own options.")],
     nodes: Annotated[int, Option(help="Machines.")] = 1,
-    cpus: Annotated[int, Option(help="CPUs on each node.")] = 16,
+    cpus: CpusOption = 16,
     gpus: Annotated[int, Option(help="GPUs on each node.")] = 0,
-    mem_gb: Annotated[
-        float | None, Option(help="Memory on each node.", show_default="2 + 0.5 a CPU + 16 a GPU")
-    ] = None,
-    minutes: Annotated[int, Option(help="The time limit, at which the job requeues.")] = 240,
-    partition: Annotated[str | None, Option(help="The SLURM partition.")] = None,
-    account: Annotated[str | None, Option(help="The account to charge.")] = None,
-    sbatch: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=VALUE", help="Any other sbatch option. Can be repeated."),
-    ] = None,
+    mem_gb: MemoryOption = None,
+    minutes: MinutesOption = 240,
+    partition: PartitionOption = None,
+    account: AccountOption = None,
+    sbatch: SbatchOption = None,
     workspace: Annotated[
         str | None,
         Option("--workspace", "-w", metavar="DIR", help="For logs.", show_default="the command's"),
@@ -120,7 +130,7 @@ def submit(
         workspace = workspace or options.get("workspace") or "workspace"
         if nodes > 1 and spread == "none":
             raise UsageError(f"This `{command[0]}` would use only one node. Drop --nodes.")
-        extra = dict(option.lstrip("-").partition("=")[::2] for option in sbatch or ())
+        extra = pairs(sbatch)
         allocation = slurm.Allocation(nodes, cpus, gpus, mem_gb, minutes, partition, account, extra)
         if dry_run:
             script = slurm.job_script(command, allocation, workspace)
@@ -134,7 +144,11 @@ def submit(
 
 def _check_training(options: dict[str, Any], ranks: int) -> None:
     config = checked_config(options)
-    headcam.FrameStream(options["shards"], config.global_batch, rank=0, world_size=ranks)
+    from headcam.training.data import require_readable
+
+    shards = training_sets(options)
+    stream = headcam.FrameStream(shards, config.global_batch, rank=0, world_size=ranks)
+    require_readable(stream.sets, config.codebook())
 
 
 def _parse(context: typer.Context, command: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import demo, jobs, label, mine, shards, tasks, train, views
+from headcam.cli import demo, generate, jobs, label, mine, paper, shards, tasks, train, views
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -25,6 +25,9 @@ for command in (
     views.orient,
     views.pack,
     train.train,
+    generate.tokenize,
+    generate.complete,
+    paper.paper,
     mine.mine,
     jobs.status,
     jobs.clean,

@@ -1,40 +1,46 @@
 """`headcam train`."""
 
-import json
-from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import headcam
-from headcam.cli.common import JsonOption, clear_errors, report, short
+from headcam.cli.common import JsonOption, clear_errors, listed, printable, report, short
 from headcam.schemas.errors import UsageError
-from headcam.schemas.settings import MethodName
+from headcam.schemas.settings import FrameSettings, MethodName
 
 if TYPE_CHECKING:
     from headcam.training.config import TrainConfig
+
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="A setting over the preset. Can be repeated."),
+]
 
 
 def train(
     context: typer.Context,
     method: Annotated[MethodName, Argument(help="What to train.")],
     shards: Annotated[
-        list[str], Option(metavar="DIR", help="A shard set. Repeat it to mix several.")
-    ],
+        list[str] | None, Option(metavar="DIR", help="A shard set. Repeat it to mix several.")
+    ] = None,
+    images: Annotated[
+        str | None, Option(metavar="DIR", help="A folder of images, in the place of shards.")
+    ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="For checkpoints and logs. A run there resumes.")
     ] = None,
     preset: Annotated[
         str | None,
-        Option(help="vitb14, vits16, vitb16, vitl16, resnext50; for a CPU, small or debug."),
+        Option(help="A size, such as vits16; debug suits a CPU.", show_default="the paper's"),
     ] = None,
     config: Annotated[str | None, Option(metavar="TOML", help="Settings over the preset.")] = None,
-    overrides: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="A setting over the file. Can be repeated."),
-    ] = None,
+    overrides: SetOption = None,
+    vqgan: Annotated[str | None, Option(help="gpt: a VQGAN's run folder, file or name.")] = None,
+    init: Annotated[str | None, Option(help="gpt: a GPT to fine-tune, likewise.")] = None,
     steps: Annotated[int | None, Option(help="The step at which to stop.")] = None,
     global_batch: Annotated[int | None, Option(help="Images in a step, over all ranks.")] = None,
     seed: Annotated[int | None, Option(help="For the weights, the order and the crops.")] = None,
@@ -49,7 +55,7 @@ def train(
 ) -> None:
     """Train a model on shard sets. Run it again to go on, after any kind of stop."""
     with clear_errors(as_json):
-        settings = checked_config(context.params)
+        settings, shards = checked_config(context.params), training_sets(context.params)
         if data_only or out is None:
             rate = headcam.measure_input(settings, shards, steps)
             line = f"{rate.images_per_s:,.0f} images/s with {rate.workers} worker(s) for each rank."
@@ -62,7 +68,7 @@ def train(
         if run.finished:
             lines = [
                 f"Trained to step {run.step:,}. Logs and checkpoint: {short(out)}",
-                f"Next: timm.create_model({f'local-dir:{run.exported}'!r}, pretrained=True)",
+                f"Next: {_next_step(method, str(run.exported), shards[0])}",
             ]
         report(as_json, asdict(run), lines)
     raise typer.Exit(0 if run.finished else 130)
@@ -72,13 +78,33 @@ def checked_config(options: dict[str, Any]) -> "TrainConfig":
     """The settings that the command's options stand for."""
     if not options["out"] and not options["data_only"]:
         raise UsageError("Give --out, a folder for the checkpoints and logs.")
-    overrides: dict[str, Any] = {}
-    for setting in options["overrides"] or ():
-        name, _, text = (part.strip() for part in setting.partition("="))
-        overrides[name := name.replace("-", "_")] = text
-        with suppress(ValueError, RecursionError):  # a list; all else is read as its type needs
-            overrides[name] = json.loads(text) if text.startswith("[") else text
-    for name in ("steps", "global_batch", "seed", "workers"):
+    if bool(options["shards"]) == bool(options["images"]):
+        raise UsageError("Give either --shards, such as workspace/shards/S, or --images.")
+    from headcam.training.methods import parse_overrides
+
+    overrides = parse_overrides(options["overrides"] or ())
+    for name in ("steps", "global_batch", "seed", "workers", "vqgan", "init"):
         if options[name] is not None:
             overrides[name] = options[name]
     return headcam.train_config(options["method"], options["preset"], options["config"], overrides)
+
+
+def training_sets(options: dict[str, Any]) -> list[str]:
+    """A folder of images is sharded into the run's folder, once."""
+    if not options["images"]:
+        return list(options["shards"])
+    if not options["out"]:
+        raise UsageError("--images needs --out, where its shards are kept.")
+    source, place = headcam.Source(options["images"], "images"), Path(options["out"], "images")
+    made = headcam.make_shards(source, place, frames=FrameSettings(short_side=288), engine="local")
+    for line in listed(made.problems):
+        typer.echo(f"Left out:{printable(line)[1:]}", err=True)
+    return [made.path]
+
+
+def _next_step(method: MethodName, exported: str, shards: str) -> str:
+    if method == "vqgan":
+        return f"headcam tokenize --shards {short(shards)} --vqgan {short(exported)}"
+    if method == "gpt":
+        return f"headcam complete {short(exported)} IMAGES"
+    return f"timm.create_model({f'local-dir:{exported}'!r}, pretrained=True)"

@@ -1,17 +1,16 @@
 """Vision backbones from timm, and the folder from which timm loads one again."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from safetensors.torch import save
 from torch import nn
 
+from headcam.models.model_files import write_model
 from headcam.schemas.errors import UsageError
 from headcam.schemas.images import MEAN, STD
-from headcam.storage.atomic import atomic_file, write_if_changed
 
 # Our names, with timm's name and arguments. The last two are small enough for a CPU.
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -38,6 +37,14 @@ def timm_recipe(architecture: str) -> tuple[str, dict[str, Any]]:
     return name, arguments
 
 
+def vit_patch(architecture: str) -> int:
+    """The patch size of a ViT with a class token and nothing else before its patches."""
+    name, arguments = timm_recipe(architecture)
+    if not (match := re.fullmatch(r"vit_[a-z]+_patch(\d+)_(224|384)", name)):
+        raise UsageError(f"{architecture} is no plain ViT. Choose one, such as vitb16.")
+    return int(arguments.get("patch_size") or match[1])
+
+
 class Backbone(nn.Module):
     """Images of any size to one feature vector each: the class token, or the pooled map."""
 
@@ -47,7 +54,12 @@ class Backbone(nn.Module):
         is_vit = timm.models.is_model_in_modules(self._name, ["vision_transformer"])
         if is_vit:
             self._arguments = self._arguments | {"img_size": image_size, "dynamic_img_size": True}
-        self._image_size = image_size
+        self.preparation: dict[str, Any] = {
+            "input_size": (3, image_size, image_size),
+            "mean": MEAN,
+            "std": STD,
+        }
+        self.preparation |= {"crop_pct": 0.875, "interpolation": "bicubic", "num_classes": 0}
         net: Any = timm.create_model(
             self._name, num_classes=0, drop_path_rate=drop_path or None, **self._arguments
         )
@@ -56,22 +68,25 @@ class Backbone(nn.Module):
         self.width: int = net.head_hidden_size
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features: torch.Tensor = self.net(self._whole_patches(images))
+        return features
+
+    def tokens(self, images: torch.Tensor) -> torch.Tensor:
+        """A ViT's class token and then its patches'."""
+        net: Any = self.net
+        return torch.as_tensor(net.forward_features(self._whole_patches(images)))
+
+    def _whole_patches(self, images: torch.Tensor) -> torch.Tensor:
         # As in DINO, what fills no patch is left out: 12 of 96 pixels at a patch size of 14.
         height, width = (side - side % self._patch for side in images.shape[-2:])
-        features: torch.Tensor = self.net(images[..., :height, :width])
-        return features
+        return images[..., :height, :width]
 
     def export(self, folder: Path) -> None:
         """For `timm.create_model(f"local-dir:{folder}", pretrained=True)`."""
-        size = self._image_size
-        preparation = {"input_size": (3, size, size), "mean": MEAN, "std": STD, "crop_pct": 0.875}
         config = {
             "architecture": self._name,
             "num_classes": 0,
             "model_args": self._arguments,
-            "pretrained_cfg": preparation | {"interpolation": "bicubic", "num_classes": 0},
+            "pretrained_cfg": self.preparation,
         }
-        write_if_changed(folder / "config.json", json.dumps(config, indent=1).encode())
-        weights = {name: value.cpu().contiguous() for name, value in self.net.state_dict().items()}
-        with atomic_file(folder / "model.safetensors", durable=True) as file:
-            file.write(save(weights))
+        write_model(folder, config, self.net.state_dict())

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from headcam import privacy
+from headcam.models.released import is_released_backbone, load_released
 from headcam.models.weights import from_hub
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.images import MEAN, STD
@@ -39,6 +40,8 @@ class Encoder(nn.Module):
 
 
 def _is_timm(name: str) -> bool:
+    if is_released_backbone(name):
+        return True
     with suppress(OSError, ValueError):
         return "architecture" in json.loads(Path(name, "config.json").read_bytes())
     return "/" not in name or name.startswith("timm/")
@@ -50,7 +53,11 @@ def _from_timm(name: str) -> tuple[nn.Module, int, Any, Any]:
 
     address = f"local-dir:{name}" if Path(name).is_dir() else name.removeprefix("timm/")
     try:
-        net: Any = timm.create_model(address, pretrained=True, num_classes=0)
+        net: Any = (
+            load_released(name)
+            if is_released_backbone(name)
+            else timm.create_model(address, pretrained=True, num_classes=0)
+        )
     except (OSError, RuntimeError, ValueError) as error:
         raise HeadcamError(
             f"Cannot load {name}: {str(error).splitlines()[0][:300]} {_CURE}"

@@ -42,3 +42,16 @@ def from_hub(load: Callable[[Any, str, dict[str, Any]], Loaded], name: str, cure
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0][:300]
         raise HeadcamError(f"Cannot load {name}: {cause} {cure}") from error
+
+
+def hub_file(repository: str, name: str, cure: str) -> Path:
+    privacy.quiet_model_libraries()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        with suppress(OSError):
+            return Path(hf_hub_download(repository, name, local_files_only=True))
+        return Path(hf_hub_download(repository, name))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise HeadcamError(f"Cannot get {name} from {repository}: {cause} {cure}") from error

@@ -55,6 +55,8 @@ def verify_shards(
         require_extra("decord", "verify")
     folder = folder_at(shards)
     manifest = read_manifest(folder)
+    if source is not None and "codebook" in manifest.settings:
+        raise UsageError(f"{folder} holds tokens, and --source compares frames. Drop it.")
     if source is not None and manifest.settings.get("dataset") == "images":
         raise UsageError(f"{folder} was made from images, and --source reads videos. Drop it.")
     summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headcam.jobs.runner import Runner
-from headcam.jobs.stage import Failure, Result, Stage, Unit
+from headcam.jobs.stage import Failure, Needs, Result, Stage, Unit
 from headcam.jobs.tally import Tally
 from headcam.schemas.errors import HeadcamError
 from headcam.shards.manifest import CARD, Manifest, read_manifest
@@ -53,13 +53,15 @@ def write_missing_shards(
     limit_s: float,
     size_bytes: int,
     runner: Runner,
+    name: str = "pack",
+    needs: Needs = Needs(),  # noqa: B008 - a tuple
 ) -> list[Result]:
     """`size_bytes` is the whole set's, or 0 for no check of the disk."""
     target, finished = staging.parent / staging.name, staging.finished_shards()
     missing = [number for number in range(shards) if number not in finished]
     if size_bytes:
         require_room({target: size_bytes * len(missing) // shards})
-    stage = Stage("pack", work, "shards", amount=lambda _: 1, time_limit_s=lambda _: limit_s)
+    stage = Stage(name, work, "shards", lambda _: 1, lambda _: limit_s, needs=needs)
     results = []
     with runner.run(stage, map(plan, missing), len(missing), len(finished)) as outcomes:
         for _, outcome in outcomes:

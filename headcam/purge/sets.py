@@ -13,7 +13,7 @@ from headcam.jobs.runner import Runner
 from headcam.pipelines.write_set import write_missing_shards
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Probe, Recording, Video
-from headcam.shards.index import open_index
+from headcam.shards.index import DESCRIBED, open_index
 from headcam.shards.keys import TIME_DIGITS
 from headcam.shards.layout import shard_bounds
 from headcam.shards.manifest import MANIFEST, read_manifest
@@ -23,8 +23,6 @@ from headcam.sources.find import dataset_module
 from headcam.storage.folders import Folder
 from headcam.storage.withdrawals import WHOLE
 from headcam.task_sets.withdraw import Barred
-
-_DESCRIBED = ["video", "time_s", "subject", "age_days"]
 
 
 def _ids(keys: pa.Array) -> pa.Array:
@@ -113,5 +111,5 @@ def _columns(folder: Folder, shards: list[NDArray[np.intp]]) -> Iterator[dict[st
         starts = np.cumsum([0, *sizes])
         for rows in shards:
             first, last = starts.searchsorted(rows[[0, -1]], "right") - 1
-            table = index.read_row_groups(range(first, last + 1), _DESCRIBED)
+            table = index.read_row_groups(range(first, last + 1), DESCRIBED)
             yield table.take(rows - starts[first]).to_pydict()

@@ -17,3 +17,8 @@ def require_extra(package: str, extra: str) -> None:
             f"This needs {package}, which is not installed. "
             f"In the headcam folder, run: pip install '.[{extra}]'"
         )
+
+
+def require_training() -> None:
+    for package in ("torch", "timm", "numba", "tensorboard", "diffusers", "lpips"):
+        require_extra(package, "train")

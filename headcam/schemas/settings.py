@@ -15,7 +15,7 @@ Recipe = Literal["full", "2020"]
 EngineName = Literal["local", "ray"]
 Spread = Literal["ray", "ranks", "none"]
 """How a command uses a SLURM job: through Ray, as one rank on each GPU, or on the first node."""
-MethodName = Literal["dino"]
+MethodName = Literal["dino", "mugs", "mae", "vqgan", "gpt"]
 Location = str | os.PathLike[str]
 """A path or an fsspec URL."""
 

@@ -16,7 +16,9 @@ show identifiable children, and hold the sources' file names. They stay under th
 def card(manifest: Manifest) -> bytes:
     counts = manifest.counts | {"size_bytes": format_bytes(manifest.counts["size_bytes"])}
     settings = {name: value for name, value in manifest.settings.items() if value not in (None, [])}
-    sections = [f"# Shard set `{manifest.name}`", _FRAMES]
+    has_tokens = "codebook" in settings
+    about = _FRAMES.replace("`KEY.jpg`", "`KEY.npy`, its VQGAN tokens,") if has_tokens else _FRAMES
+    sections = [f"# Shard set `{manifest.name}`", about]
     for title, values in (
         ("Contents", {name.removesuffix("_bytes"): value for name, value in counts.items()}),
         ("Settings", settings),
@@ -27,9 +29,8 @@ def card(manifest: Manifest) -> bytes:
     sums = "\n".join(f"{file.sha256}  {file.name}" for file in (manifest.index, *manifest.shards))
     check = "`headcam verify` checks these SHA-256 sums."
     again = " With the same recordings, `headcam pack --like manifest.json` makes the set again."
-    sections.append(
-        f"## Checksums\n\n{check}{again * bool(manifest.recordings)}\n\n```\n{sums}\n```\n"
-    )
+    again *= bool(manifest.recordings) and not has_tokens
+    sections.append(f"## Checksums\n\n{check}{again}\n\n```\n{sums}\n```\n")
     return CARD_MARK + "\n\n".join(sections).encode()
 
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from headcam.shards.index import DESCRIBED
 from headcam.shards.manifest import INDEX, FileEntry
 from headcam.shards.tar import BLOCK
 from headcam.storage.folders import Folder
-
-_SHARED_WITH_JSON = ("video", "time_s", "subject", "age_days")
 
 
 class Finding(NamedTuple):
@@ -60,8 +59,8 @@ def _describe_samples(shard: str, data: bytes) -> Iterator[dict[str, Any]]:
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
         members = tar.getmembers()
     for jpg, meta in zip(members[::2], members[1::2], strict=True):
-        key = jpg.name.removesuffix(".jpg")
-        if (jpg.name, meta.name) != (f"{key}.jpg", f"{key}.json"):
+        key, _, suffix = jpg.name.rpartition(".")
+        if suffix not in ("jpg", "npy") or meta.name != f"{key}.json":
             raise ValueError(f"{jpg.name} is followed by {meta.name}")
         end = meta.offset_data + meta.size
         fields, record = (
@@ -75,5 +74,5 @@ def _describe_samples(shard: str, data: bytes) -> Iterator[dict[str, Any]]:
             "size": jpg.size,
             "record_size": len(record),
             "checksum": xxhash.xxh3_64_intdigest(record),
-            **{name: fields[name] for name in _SHARED_WITH_JSON},
+            **{name: fields[name] for name in DESCRIBED},
         }

@@ -12,6 +12,8 @@ from headcam.shards.manifest import INDEX, REBUILD
 from headcam.storage.folders import Folder
 from headcam.storage.tables import open_table, versioned_schema
 
+DESCRIBED = ["video", "time_s", "subject", "age_days"]
+"""The columns that repeat a sample's JSON."""
 SCHEMA = versioned_schema(
     versions.SHARDS,
     key=pa.string(),

@@ -16,6 +16,7 @@ from headcam.shards import index
 from headcam.shards.card import CARD_MARK, card
 from headcam.shards.manifest import CARD, INDEX, MANIFEST, FileEntry, Manifest, shard_name
 from headcam.shards.tar import BLOCK, END_OF_ARCHIVE, encode_record
+from headcam.shards.tokens import suffix_of
 from headcam.storage.atomic import UNFINISHED, writing
 from headcam.storage.folders import Folder, is_hidden
 from headcam.storage.tables import table_from_columns
@@ -57,11 +58,11 @@ class Staging:
         return json.loads(self._receipts.read(f"{number}-{size}.json"))
 
     def write_shard(self, number: int, samples: Iterable[tuple[str, bytes, bytes]]) -> None:
-        """`samples` are key, JPEG and JSON."""
+        """`samples` are key, JPEG or tokens, and JSON."""
         name, digest, offset, rows = shard_name(self.name, number), hashlib.sha256(), 0, []
         with self._set.create(name) as file:
             for key, jpg, meta in samples:
-                record = encode_record(key, jpg, meta)
+                record = encode_record(key, jpg, meta, suffix_of(jpg))
                 file.write(record)
                 digest.update(record)
                 checksum = xxhash.xxh3_64_intdigest(record)

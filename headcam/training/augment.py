@@ -1,5 +1,6 @@
-"""DINO's multi-crop. Crops stay uint8 until they are on the device."""
+"""Random crops of a batch's pictures. They stay uint8 until they are on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -14,7 +15,7 @@ from headcam.schemas.settings import require_choice, require_range
 from headcam.shards.chance import uniform
 from headcam.shards.stream import Batch
 from headcam.training import image_ops
-from headcam.training.crop_boxes import DRAWS, crop_boxes
+from headcam.training.crop_boxes import DRAWS, crop_boxes, square_boxes
 
 Strength = Literal["paper", "stock"]
 
@@ -42,20 +43,11 @@ class MultiCrop:
         require_range("global_size", self.global_size, image_ops.SMALLEST_CROP, 2048)
         require_range("local_size", self.local_size, image_ops.SMALLEST_CROP, 2048)
         require_range("local_crops", self.local_crops, 0, 64)
-        for scale in (self.global_scale, self.local_scale):
-            if not 0 < scale[0] <= scale[1] <= 1:
-                raise UsageError(f"A crop's scale is {scale}. Give two rising shares, up to 1.")
+        _require_scales(self.global_scale, self.local_scale)
 
     def __call__(self, batch: Batch) -> list[torch.Tensor]:
         kinds = ((2, self.global_size), (self.local_crops, self.local_size))
-        arrays = [np.empty((n, len(batch), 3, size, size), np.uint8) for n, size in kinds if n]
-        crops = [crop for array in arrays for crop in array]
-        sizes = np.array([simplejpeg.decode_jpeg_header(jpg)[:2] for jpg in batch.jpgs])
-        for number, edits in enumerate(self.edits(batch.seeds, sizes)):
-            columns = image_ops.by_column(simplejpeg.decode_jpeg(batch.jpgs[number]))
-            for which, crop in enumerate(crops):
-                image_ops.render(columns, edits, which, crop[number])
-        return [torch.from_numpy(array) for array in arrays]
+        return _rendered(batch.jpgs, self.edits(batch.seeds, picture_sizes(batch.jpgs)), kinds)
 
     def edits(self, seeds: NDArray[np.uint64], sizes: NDArray[np.int64]) -> NDArray[np.void]:
         """For each picture, given its height and width, the `EDIT` of each crop."""
@@ -76,6 +68,56 @@ class MultiCrop:
         edits["sigma"] = (0.1 + 1.9 * sigma) * (blur < [1.0, 0.1] + [0.5] * self.local_crops)
         edits["solarise"] = (solarise < 0.2) & (np.arange(crops) == 1)
         return edits
+
+
+@dataclass(frozen=True)
+class OneCrop:
+    """With a `scale`, MAE's: of any size, and perhaps flipped. Without, a VQGAN's square."""
+
+    size: int
+    scale: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        require_range("size", self.size, image_ops.SMALLEST_CROP, 2048)
+        _require_scales(self.scale or (1, 1))
+
+    def __call__(self, batch: Batch) -> list[torch.Tensor]:
+        return [self._at(batch.jpgs, uniform(batch.seeds, DRAWS + 1))]
+
+    def centres(self, jpgs: list[bytes]) -> torch.Tensor:
+        return self._at(jpgs, np.full((len(jpgs), DRAWS + 1), 0.5))[0]
+
+    def _at(self, jpgs: list[bytes], chances: NDArray[np.float64]) -> torch.Tensor:
+        sizes, edits = picture_sizes(jpgs), np.zeros((len(jpgs), 1), image_ops.EDIT)
+        if self.scale:
+            edits["box"][:, 0] = crop_boxes(chances[:, :DRAWS], sizes, self.scale)
+            edits["flip"][:, 0] = chances[:, DRAWS] < 0.5
+        else:
+            edits["box"][:, 0] = square_boxes(chances[:, :2], sizes)
+        return _rendered(jpgs, edits, [(1, self.size)])[0]
+
+
+def _require_scales(*scales: tuple[float, float]) -> None:
+    for scale in scales:
+        if not 0 < scale[0] <= scale[1] <= 1:
+            raise UsageError(f"A crop's scale is {scale}. Give two rising shares, up to 1.")
+
+
+def picture_sizes(jpgs: list[bytes]) -> NDArray[np.int64]:
+    return np.array([simplejpeg.decode_jpeg_header(jpg)[:2] for jpg in jpgs])
+
+
+def _rendered(
+    jpgs: list[bytes], edits: NDArray[np.void], kinds: Sequence[tuple[int, int]]
+) -> list[torch.Tensor]:
+    """`kinds` has the number and the size of each kind of crop."""
+    arrays = [np.empty((n, len(jpgs), 3, size, size), np.uint8) for n, size in kinds if n]
+    crops = [crop for array in arrays for crop in array]
+    for number, jpg in enumerate(jpgs):
+        columns = image_ops.by_column(simplejpeg.decode_jpeg(jpg))
+        for which, crop in enumerate(crops):
+            image_ops.render(columns, edits[number], which, crop[number])
+    return [torch.from_numpy(array) for array in arrays]
 
 
 def normalise(images: torch.Tensor) -> torch.Tensor:

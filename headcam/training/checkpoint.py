@@ -12,31 +12,29 @@ from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.storage.atomic import UNFINISHED, atomic_file, write_if_changed
 from headcam.training.config import TrainConfig
-from headcam.training.method import Method
+from headcam.training.learner import Learner
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     out: Path
     config: TrainConfig
-    shards: list[str]
-    """The fingerprints of the shard sets."""
-    model: Method
-    optimiser: torch.optim.Optimizer
+    sources: dict[str, Any]
+    """The fingerprints of the `shards`, and any `codebook`."""
+    learner: Learner
 
     @property
     def path(self) -> Path:
         return self.out / "checkpoint.pt"
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, learned: dict[str, Any]) -> None:
         for leftover in self.out.glob(f".{self.path.name}.*{UNFINISHED}"):  # of a killed run
             leftover.unlink()
         state = {
             "format_version": versions.CHECKPOINT,
             "step": step,
             "settings": self._settings(),
-            "model": self.model.state_dict(),
-            "optimiser": self.optimiser.state_dict()["state"],
+            **learned,
         }
         with atomic_file(self.path, durable=True) as file:
             try:
@@ -48,9 +46,8 @@ class Checkpoint:
     def load(self, accept_changes: bool) -> int:
         """The number of steps that were made; 0 if there is no checkpoint."""
         if not self.path.exists():
-            if taken := [
-                name for name in ("backbone", "config.json") if (self.out / name).exists()
-            ]:
+            made = ("backbone", "vqgan", "gpt", "config.json")
+            if taken := [name for name in made if (self.out / name).exists()]:
                 raise HeadcamError(
                     f"{self.out} has no {self.path.name} to go on from, and a new run would "
                     f"replace its {taken[0]}. Choose another --out."
@@ -83,14 +80,13 @@ class Checkpoint:
                 "--out, or add --accept-changes to go on with the new ones."
             )
         try:
-            self.model.load_state_dict(state["model"])
+            self.learner.load_state(state)
         except RuntimeError as error:
             raise HeadcamError(
                 f"{self.path} holds another model ({changes}). Choose another --out."
             ) from error
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["optimiser"]})
         return step
 
     def _settings(self) -> dict[str, Any]:
         settings = self.config.model_dump(mode="json")
-        return {"method": self.config.METHOD, "shards": self.shards, **settings}
+        return {"method": self.config.METHOD, **self.sources, **settings}

@@ -24,7 +24,7 @@ class TrainConfig(BaseModel):
     warmup_steps: int = Field(0, ge=0)
     betas: tuple[Share, Share] = (0.9, 0.999)
     weight_decay: float = Field(0.0, ge=0)
-    clip: float = Field(1.0, gt=0)
+    clip: float | None = Field(1.0, gt=0)
     """The largest norm of each tensor's gradient."""
 
     micro_batch: int = Field(128, ge=1)
@@ -37,3 +37,7 @@ class TrainConfig(BaseModel):
     """By default, on a GPU."""
     log_every: int = Field(50, ge=1)
     checkpoint_every: int = Field(1000, ge=1)
+
+    def codebook(self) -> str | None:
+        """That of the token sets on which it can train, if there are such."""
+        return None

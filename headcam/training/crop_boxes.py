@@ -24,3 +24,9 @@ def crop_boxes(
     box = np.where(found, first, np.minimum(sizes, np.rint(sizes[..., ::-1] * 4 / 3)))
     corner = np.where(found, chances[..., 20:22] * (sizes - box + 1), (sizes - box) // 2)
     return np.concatenate([corner, box], -1).astype(np.int64)
+
+
+def square_boxes(chances: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """As when 256 pixels are cut from a short side of 288. `chances` has two numbers for each."""
+    box = np.rint(sizes.min(-1, keepdims=True) * 256 / 288).repeat(2, -1)
+    return np.concatenate([chances * (sizes - box + 1), box], -1).astype(np.int64)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from headcam.jobs.local import usable_cores
-from headcam.schemas.errors import HeadcamError
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.shards.shard_set import ShardSet
 from headcam.shards.stream import FrameStream, Shards
 from headcam.training.config import TrainConfig
 from headcam.training.method import Prepare
@@ -46,6 +47,25 @@ def _shared(tensor: torch.Tensor) -> torch.Tensor:
             "A loader worker found no room in /dev/shm. "
             "Enlarge it (Docker: --shm-size 16g), or lower --workers."
         ) from error
+
+
+def require_readable(sets: Sequence[ShardSet], codebook: str | None) -> None:
+    """`codebook` is that of the tokens that will do in the place of frames."""
+    found = {each.folder: each.manifest.settings.get("codebook") for each in sets}
+    for folder, own in found.items():
+        if own and not codebook:
+            raise UsageError(
+                f"{folder} holds tokens, not frames. Give the set they were made from."
+            )
+        if own and own != codebook:
+            raise HeadcamError(
+                f"{folder} holds tokens of another codebook ({own[:8]}, not {str(codebook)[:8]}). "
+                "Give the VQGAN that made them, or run `headcam tokenize` again with this one."
+            )
+    if len(set(found.values())) > 1:
+        raise UsageError(
+            "Sets of tokens and of frames cannot be mixed. Tokenize them all, or none."
+        )
 
 
 def spare_cores(place: Place) -> int:
@@ -87,6 +107,7 @@ def measure_input(
     with take_place(config.device) as place:
         workers = spare_cores(place) if config.workers is None else config.workers
         stream = FrameStream(shards, config.global_batch, config.seed, place.rank, place.ranks)
+        require_readable(stream.sets, config.codebook())
         if progress and not place.rank:
             print(f"Reading and augmenting with {workers} worker(s).", file=sys.stderr)
         turn, done = max(workers, 1), 0

@@ -2,14 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 from torch import nn
 
 from headcam.models.backbones import Backbone, timm_recipe
+from headcam.models.model_files import Weights
 from headcam.training.augment import MultiCrop, Strength, normalise
 from headcam.training.config import Share, TrainConfig
 from headcam.training.method import Method
@@ -40,11 +41,11 @@ class Config(TrainConfig):
     global_scale: tuple[float, float] = MultiCrop.global_scale
     local_scale: tuple[float, float] = MultiCrop.local_scale
 
-    @field_validator("architecture")
-    @classmethod
-    def _require_known(cls, architecture: str) -> str:
-        timm_recipe(architecture)
-        return architecture
+    @model_validator(mode="after")
+    def _require_usable(self) -> Self:
+        timm_recipe(self.architecture)
+        preparation(self)
+        return self
 
 
 _TOY = {"outputs": 512, "head_width": 256, "bottleneck": 64, "drop_path": 0, "lr": 1e-3}
@@ -114,12 +115,13 @@ def cross_view_loss(
 
 
 class Model(Method):
+    NETWORK: ClassVar[Any] = Network
     centre: torch.Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.student, self.teacher = Network(config, config.drop_path), Network(config, 0)
+        self.student, self.teacher = self.NETWORK(config, config.drop_path), self.NETWORK(config, 0)
         self.teacher.load_state_dict(self.student.state_dict())
         self.teacher.requires_grad_(False)
         self.register_buffer("centre", torch.zeros(config.outputs))
@@ -134,11 +136,16 @@ class Model(Method):
     def forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
         crops = [normalise(group) for group in inputs]
         with torch.no_grad():
-            scores = self.teacher(crops[:1]).float()
-            targets = ((scores - self.centre) / self.config.teacher_temperature).softmax(-1)
-            of_each = (scores, targets, torch.special.entr(targets))
-            self._teacher_sums.append(torch.stack([x.sum((0, 1)) for x in of_each]))
+            targets = self.sharpened(self.teacher(crops[:1]))
         return self._loss(self.student(crops), targets, self.config.student_temperature)
+
+    def sharpened(self, scores: torch.Tensor) -> torch.Tensor:
+        """The targets that the teacher's scores stand for. They count towards the next centre."""
+        scores = scores.float()
+        targets = ((scores - self.centre) / self.config.teacher_temperature).softmax(-1)
+        of_each = (scores, targets, torch.special.entr(targets))
+        self._teacher_sums.append(torch.stack([x.sum((0, 1)) for x in of_each]))
+        return targets
 
     @torch.no_grad()
     def finish_step(self, step: int) -> dict[str, torch.Tensor]:
@@ -157,6 +164,6 @@ class Model(Method):
         collapse = 1 - information / math.log(min(views, config.outputs))
         return {"collapse": collapse, "teacher_entropy": entropies.sum()}
 
-    def export(self, out: Path) -> Path:
+    def export(self, out: Path, weights: Weights) -> Path:
         self.teacher.backbone.export(out / "backbone")
         return out / "backbone"

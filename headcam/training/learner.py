@@ -9,9 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from headcam.schemas.errors import HeadcamError
 from headcam.shards.chance import seed_of
+from headcam.training import spread
 from headcam.training.config import TrainConfig
 from headcam.training.methods import method_module
-from headcam.training.ranks import Place
+from headcam.training.ranks import Place, sum_over_ranks
 
 
 class Learner:
@@ -19,14 +20,19 @@ class Learner:
         self._config, self._place = config, place
         on_gpu = place.device.type == "cuda"
         torch.manual_seed(config.seed)
-        self.model = method_module(config.METHOD).Model(config).to(place.device)
-        if on_gpu:
-            torch.backends.cudnn.benchmark = True
-            self.model.to(memory_format=torch.channels_last)
-            if place.ranks > 1:
-                nn.SyncBatchNorm.convert_sync_batchnorm(self.model)  # type: ignore[no-untyped-call]
+        self.model = method_module(config.METHOD).Model(config)
         if config.compile or (config.compile is None and on_gpu):
             self.model.speed_up()
+        # Before the move, so that no device ever holds the whole of a model that is spread.
+        self._is_spread = spread.over_ranks(self.model.parts_to_spread(), place)
+        for module in (self.model, *self.model.helpers.values()):
+            module.to(place.device)
+            if on_gpu and not self._is_spread:
+                module.to(memory_format=torch.channels_last)
+        if on_gpu:
+            torch.backends.cudnn.benchmark = True
+            if place.ranks > 1:
+                nn.SyncBatchNorm.convert_sync_batchnorm(self.model)  # type: ignore[no-untyped-call]
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         self._bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
 
@@ -40,13 +46,13 @@ class Learner:
         )
         self._parallel = (
             DistributedDataParallel(self.model, broadcast_buffers=False)
-            if place.ranks > 1
+            if place.ranks > 1 and not self._is_spread
             else None
         )
 
     def step(self, step: int, inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The loss and the method's measures, on this rank."""
-        config = self._config
+        config, self.model.step = self._config, step
         # Seeding each step leaves no generator to save.
         torch.manual_seed(seed_of(config.seed, step, self._place.rank))
         try:
@@ -58,14 +64,18 @@ class Learner:
                 f"Add --set micro_batch={max(most // 2, 1)}; the global batch stays as it is."
             ) from error
 
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        gradients = [spread.own_part(w.grad) for w in self._weights if w.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients))
-        torch._foreach_mul_(gradients, (config.clip / (norms + 1e-6)).clamp(max=1).unbind())
+        if self._is_spread:
+            norms = sum_over_ranks(norms**2).sqrt()
+        if config.clip:
+            torch._foreach_mul_(gradients, (config.clip / (norms + 1e-6)).clamp(max=1).unbind())
         for group in self.optimiser.param_groups:
             group["lr"] = config.lr * min((step + 1) / max(config.warmup_steps, 1), 1)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        return {"loss": loss, "gradient_norm": norms.norm(), **self.model.finish_step(step)}
+        measures = self.model.noted() | self.model.finish_step(step)
+        return {"loss": loss, "gradient_norm": norms.norm(), **measures}
 
     def _accumulate_gradients(self, inputs: list[torch.Tensor]) -> torch.Tensor:
         images, losses = inputs[0].shape[1], []
@@ -80,4 +90,25 @@ class Learner:
         return torch.stack(losses).sum()
 
     def is_finite(self) -> bool:
-        return all(value.isfinite().all() for value in self.model.state_dict().values())
+        parts = map(spread.own_part, self.model.state_dict().values())
+        return not sum_over_ranks(torch.stack([(~x.isfinite()).any() for x in parts]).sum())
+
+    def state(self) -> dict[str, Any]:
+        """Every rank must call this. The first gets the whole."""
+        keeps, moments = self._place.rank == 0, self.optimiser.state_dict()["state"]
+        return {
+            "model": spread.gathered(self.model.state_dict(), keeps),
+            "optimiser": {n: spread.gathered(each, keeps) for n, each in moments.items()},
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        own = self.model.state_dict()
+        self.model.load_state_dict(
+            {n: spread.like(own.get(n), x) for n, x in state["model"].items()}
+        )
+        weights = [weight for group in self.optimiser.param_groups for weight in group["params"]]
+        moments = {
+            number: {name: spread.like(weights[number], value) for name, value in each.items()}
+            for number, each in state["optimiser"].items()
+        }
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})

@@ -7,10 +7,13 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+from PIL import Image
 from torch.utils.tensorboard.writer import SummaryWriter
 
 from headcam.storage.atomic import write_if_changed, writing
 from headcam.training.config import TrainConfig
+from headcam.video.still import png_of
 
 _PRINT_EVERY_S = 5
 
@@ -67,6 +70,12 @@ class Log:
                 + "".join(f"{name} {value:.4g}, " for name, value in row.items())
                 + f"{rate:,.0f} images/s, {wait:.0%} waiting for data, {left} left"
             )
+
+    def show(self, pictures: dict[str, torch.Tensor]) -> None:
+        for name, picture in pictures.items():
+            self._board.add_image(name, picture, self._step)
+            image = Image.fromarray(picture.permute(1, 2, 0).cpu().numpy())
+            write_if_changed(self._path.with_name(f"{name}.png"), png_of(image))
 
     def say(self, message: str) -> None:
         if self._progress:

@@ -15,7 +15,7 @@ from headcam.shards.stream import FrameStream, Shards
 from headcam.storage.locks import locked
 from headcam.training.checkpoint import Checkpoint
 from headcam.training.config import TrainConfig
-from headcam.training.data import prepared_batches, spare_cores
+from headcam.training.data import prepared_batches, require_readable, spare_cores
 from headcam.training.learner import Learner
 from headcam.training.log import Log
 from headcam.training.ranks import Place, sum_over_ranks, take_place
@@ -50,6 +50,7 @@ def train(
     with ExitStack() as stack:
         place = stack.enter_context(take_place(config.device))
         stream = FrameStream(shards, config.global_batch, config.seed, place.rank, place.ranks)
+        require_readable(stream.sets, codebook := config.codebook())
         if leads := place.rank == 0:
             waiting = f"Another run is training in {out}. Waiting for it."
             stack.enter_context(locked(out / ".lock", lambda: print(waiting, file=sys.stderr)))
@@ -57,7 +58,8 @@ def train(
 
         learner = Learner(config, place)  # where the other ranks wait for the first
         sets = [shard_set.manifest.fingerprint for shard_set in stream.sets]
-        checkpoint = Checkpoint(out, config, sets, learner.model, learner.optimiser)
+        sources = {"shards": sets, **({"codebook": codebook} if codebook else {})}
+        checkpoint = Checkpoint(out, config, sources, learner)
         step = saved_step = resumed_from = checkpoint.load(accept_changes)
         log = stack.enter_context(closing(Log(out, config, step, progress))) if leads else None
         if log:
@@ -88,20 +90,25 @@ def train(
                 requests.save, saved_step = requests.save and not asked["save"], step
                 if log:
                     log.write()
-                    checkpoint.save(step)
-                    exported = str(learner.model.export(out))
+                    log.show(learner.model.pictures())
+                exported = _keep(checkpoint, step, leads, saves=True)
             if stop:
                 break
             asked_at = time.perf_counter()
 
-        if leads and step == resumed_from:  # a random start, or a run killed before its export
-            if not step:
-                checkpoint.save(step)
-            exported = str(learner.model.export(out))
+        if step == resumed_from:  # a random start, or a run killed before its export
+            exported = _keep(checkpoint, step, leads, saves=not step)
         _mean_over_ranks({"done": 0}, place)  # no rank ends before the files are written
     finished, metrics = step >= config.steps, log.latest if log else {}
     path = str(checkpoint.path)
     return TrainSummary(step, resumed_from, finished, path, exported, metrics, place.rank)
+
+
+def _keep(checkpoint: Checkpoint, step: int, leads: bool, saves: bool) -> str | None:
+    learned = checkpoint.learner.state()
+    if leads and saves:
+        checkpoint.save(step, learned)
+    return str(checkpoint.learner.model.export(checkpoint.out, learned["model"])) if leads else None
 
 
 def _mean_over_ranks(values: dict[str, torch.Tensor | float], place: Place) -> dict[str, float]:

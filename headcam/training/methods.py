@@ -1,14 +1,16 @@
 """From a method's name, a preset, a TOML file and overrides to the settings of a run."""
 
+import json
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
 
 from pydantic import ValidationError
 
-from headcam.schemas.errors import HeadcamError, UsageError, require_extra
+from headcam.schemas.errors import HeadcamError, UsageError, require_training
 from headcam.schemas.settings import Location, MethodName, require_choice
 from headcam.storage.folders import read_file
 from headcam.training.config import TrainConfig
@@ -30,8 +32,7 @@ class MethodModule(Protocol):
 
 def method_module(method: str) -> MethodModule:
     require_choice("method", method, get_args(MethodName))
-    for package in ("torch", "timm", "numba", "tensorboard"):
-        require_extra(package, "train")
+    require_training()
     return cast(MethodModule, import_module(f"headcam.training.{method}"))
 
 
@@ -47,7 +48,7 @@ def train_config(
     named = saved.pop("preset", next(iter(module.PRESETS)))
     require_choice("preset", preset or named, list(module.PRESETS))
     try:
-        config = module.Config(**module.PRESETS[preset or named] | saved | overrides)
+        return module.Config(**module.PRESETS[preset or named] | saved | overrides)
     except ValidationError as errors:
         error = errors.errors()[0]
         name, known = str(error["loc"][0]), list(module.Config.model_fields)
@@ -56,8 +57,17 @@ def train_config(
             raise UsageError(f"{where}{name} is {error['input']!r}. {error['msg']}.") from None
         choices = ", ".join(get_close_matches(name.lower(), known) or known)
         raise UsageError(f"{where}{method} has no setting {name!r}. Try: {choices}.") from None
-    module.preparation(config)  # which checks its own settings
-    return config
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """From texts such as `lr=1e-4`. All but lists and none are read later, as their types need."""
+    overrides: dict[str, Any] = {}
+    for setting in settings:
+        name, _, text = (part.strip() for part in setting.partition("="))
+        overrides[name := name.replace("-", "_")] = None if text.lower() == "none" else text
+        with suppress(ValueError, RecursionError):
+            overrides[name] = json.loads(text) if text.startswith("[") else overrides[name]
+    return overrides
 
 
 def _read_toml(file: Location) -> dict[str, Any]:

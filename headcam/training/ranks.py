@@ -62,3 +62,12 @@ def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
     if dist.is_initialized():
         dist.all_reduce(values)
     return values
+
+
+def gather_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    """All ranks' rows, in the order of the ranks. Each must have as many."""
+    if not dist.is_initialized():
+        return values
+    parts = [torch.empty_like(values.contiguous()) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, values.contiguous())
+    return torch.cat(parts)

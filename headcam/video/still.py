@@ -50,3 +50,8 @@ def as_jpeg(data: bytes, settings: FrameSettings) -> bytes:
 def jpeg_of(image: Image.Image, quality: int = 90) -> bytes:
     image.save(jpg := io.BytesIO(), "JPEG", quality=quality)
     return jpg.getvalue()
+
+
+def png_of(image: Image.Image) -> bytes:
+    image.save(png := io.BytesIO(), "PNG")
+    return png.getvalue()

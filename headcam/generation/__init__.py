@@ -1,0 +1,1 @@
+"""Use a trained VQGAN and GPT: token shards, completions, samples and likelihoods."""

@@ -1,0 +1,128 @@
+"""`headcam tokenize`: a shard set's frames as VQGAN tokens, shard for shard."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+import torch
+
+from headcam.jobs.job import open_job
+from headcam.jobs.local import wants_gpu
+from headcam.jobs.stage import Needs
+from headcam.models.vqgan import Vqgan, load_vqgan
+from headcam.models.weights import located
+from headcam.pipelines.write_set import claim, finished_set, write_missing_shards
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.mining import Device
+from headcam.schemas.settings import EngineName, Location, require_choice, require_set_name
+from headcam.shards.index import DESCRIBED, open_index
+from headcam.shards.shard_set import ShardSet
+from headcam.shards.staging import Staging, require_replaceable
+from headcam.shards.tar import OVERHEAD_BYTES
+from headcam.shards.tokens import encode_tokens
+from headcam.storage.folders import Folder, folder_at
+from headcam.storage.workspace import Workspace
+from headcam.training.augment import OneCrop
+
+_AT_ONCE = {"cuda": 64, "cpu": 8}
+
+
+@dataclass(frozen=True)
+class TokenSummary:
+    path: str
+    frames: int
+    shards: int
+    size_bytes: int
+    codebook: str
+    rebuilt: bool
+
+
+@dataclass(frozen=True)
+class _Tokenize:
+    source: Folder
+    source_fingerprint: str
+    vqgan: str
+    codebook: str
+    device: str
+    staging: Staging
+
+    @cached_property
+    def _opened(self) -> tuple[ShardSet, Vqgan]:
+        frames, vqgan = ShardSet(str(self.source)), load_vqgan(self.vqgan)
+        found = (frames.manifest.fingerprint, vqgan.codebook())
+        if found != (self.source_fingerprint, self.codebook):
+            raise HeadcamError(
+                f"{self.vqgan} or {self.source} changed during the run. Let the command that "
+                "writes it finish, and tokenize again."
+            )
+        return frames, vqgan.to(self.device)
+
+    def __call__(self, number: int) -> None:
+        frames, vqgan = self._opened
+        keys, jpgs, jsons = frames.request(*frames.shard_starts[number : number + 2].tolist())()
+        crop, count, coded = OneCrop(vqgan.size), _AT_ONCE[self.device], []
+        for start in range(0, len(jpgs), count):
+            pictures: torch.Tensor = crop.centres(jpgs[start : start + count]).to(self.device)
+            squares = vqgan.tokens(pictures).view(-1, vqgan.side, vqgan.side).cpu().numpy()
+            coded += list(map(encode_tokens, squares))
+        metas = (text.rstrip(b"\0") for text in jsons)
+        self.staging.write_shard(number, zip(keys, coded, metas, strict=True))
+
+
+def tokenize(
+    shards: Location,
+    vqgan: Location,
+    workspace: Location = "workspace",
+    *,
+    name: str | None = None,
+    out: Location | None = None,
+    device: Device = "auto",
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    check_disk: bool = True,
+    progress: bool = True,
+) -> TokenSummary:
+    """Make the set `NAME-tokens`, by default beside the frames' set, from each frame's centre."""
+    require_choice("device", device, get_args(Device))
+    frames = ShardSet(shards)
+    source, made_from = frames.folder, frames.manifest
+    if "codebook" in made_from.settings:
+        raise UsageError(f"{source} holds tokens already. Give the set of frames.")
+    require_set_name(name := name or f"{made_from.name[:57]}-tokens")
+    target = (folder_at(out) if out else source.parent) / name
+    if str(target) == str(source):
+        raise UsageError(f"The tokens would replace the frames in {source}. Choose another --name.")
+    model = load_vqgan(vqgan)
+    about = {"codebook": model.codebook(), "codes": model.codes, "tokens_a_side": model.side}
+    staging = Staging(target.parent, name, fingerprint(made_from.fingerprint, about))
+    on_gpu, count = wants_gpu(device), len(made_from.shards)
+    work = _Tokenize(
+        source,
+        made_from.fingerprint,
+        located(str(vqgan)),
+        model.codebook(),
+        "cuda" if on_gpu else "cpu",
+        staging,
+    )
+    job = (Workspace.at(workspace), f"shards-{name}", [source], engine, workers, progress)
+    with open_job(*job) as runner, claim(target, runner):
+        require_replaceable(target)
+        if rebuilt := not (manifest := finished_set(staging, runner)):
+            size = len(frames) * (2 * model.side**2 + OVERHEAD_BYTES) * check_disk
+            limit_s = 300 + 30 * made_from.shards[0].frames  # a core takes seconds for a frame
+            needs = Needs(gpus=on_gpu / 2)  # one decodes JPEGs while the other has the GPU
+            write_missing_shards(
+                staging, count, int, work, limit_s, size, runner, "tokenize", needs
+            )
+        if not manifest:
+            with open_index(source) as index:
+                manifest = staging.publish(
+                    (index.read_row_group(n, DESCRIBED).to_pydict() for n in range(count)),
+                    made_from.settings | about,
+                    made_from.counts,
+                    made_from.dropped,
+                    made_from.recordings,
+                )
+    size = manifest.counts["size_bytes"]
+    return TokenSummary(str(target), len(frames), count, size, work.codebook, rebuilt)

@@ -1,0 +1,88 @@
+"""Models on disk: folders that we write, and checkpoints that others pickled."""
+
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+
+from headcam.schemas.errors import HeadcamError
+from headcam.storage.atomic import atomic_file, write_if_changed
+
+Weights = dict[str, torch.Tensor]
+WEIGHTS = "model.safetensors"
+
+
+def write_model(
+    folder: Path, config: Mapping[str, Any], weights: Weights, file_name: str = WEIGHTS
+) -> None:
+    write_if_changed(folder / "config.json", json.dumps(config, indent=1).encode())
+    plain = {name: value.detach().cpu().contiguous() for name, value in weights.items()}
+    with atomic_file(folder / file_name, durable=True) as file:
+        file.write(save(plain, {"format": "pt"}))
+
+
+def read_model(folder: Path, file_name: str = WEIGHTS) -> tuple[dict[str, Any], Weights]:
+    try:
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+        return config, load_file(folder / file_name)
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        raise HeadcamError(
+            f"Cannot read the model in {folder}: {error}. Restore it from a copy, or run its "
+            "`headcam train` command again, which exports it anew."
+        ) from error
+
+
+class _Inert:
+    """Stands for every class or function that a pickle names, so that none of them runs."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def read_pickled(file: Path, *sections: str) -> Weights:
+    """The tensors under the first of `sections` that the checkpoint has."""
+    try:
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        # One class for each name: torch keeps them by their identity.
+        stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), name) for name in named]
+        with torch.serialization.safe_globals(stand_ins):
+            state = torch.load(file, "cpu", weights_only=True, mmap=True)
+    except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise HeadcamError(
+            f"{file} is damaged, or holds more than weights and settings. Download it again."
+        ) from error
+    for section in sections if isinstance(state, dict) else ():
+        weights = state.get(section)
+        if isinstance(weights, dict) and all(map(torch.is_tensor, weights.values())):
+            return dict(weights)
+    raise HeadcamError(
+        f"{file} has no weights under {' or '.join(sections)}. Give a checkpoint of the right kind."
+    )
+
+
+def load_strictly(net: nn.Module, weights: Weights, source: object) -> None:
+    wanted = net.state_dict()
+    both = wanted.keys() & weights.keys()
+    for fault, names in (
+        ("lacks", wanted.keys() - both),
+        ("has the unexpected", weights.keys() - both),
+        ("has another shape for", {n for n in both if wanted[n].shape != weights[n].shape}),
+    ):
+        if names:
+            raise misfit(
+                source, f"{fault} {min(names)}{f' and {len(names) - 1} more' * (len(names) > 1)}"
+            )
+    net.load_state_dict(weights)
+
+
+def misfit(source: object, cause: str) -> HeadcamError:
+    return HeadcamError(f"{source} {cause}. Check that it is the right model, and whole.")

@@ -1,0 +1,32 @@
+"""LPIPS (Zhang et al., 2018): its authors' package, with a VGG-16 from a hub or a folder."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from headcam.models.model_files import WEIGHTS, load_strictly, misfit
+from headcam.models.weights import hub_file
+
+_CURE = f"Set perceptual to a folder with VGG-16's {WEIGHTS}."
+
+
+def load_lpips(vgg: str) -> nn.Module:
+    import lpips
+
+    folder = Path(vgg).expanduser()
+    file = folder / WEIGHTS if folder.is_dir() else hub_file(vgg, WEIGHTS, _CURE)
+    with warnings.catch_warnings(action="ignore"):  # of torchvision's old arguments
+        # "Random" keeps torchvision from downloading a copy of its own.
+        net: Any = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    slices = {name.partition(".")[2]: name for name in net.net.state_dict()}
+    try:
+        with safe_open(file, "pt") as saved:
+            weights = {name: saved.get_tensor(f"features.{end}") for end, name in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise misfit(file, f"is no VGG-16 ({error})") from error
+    load_strictly(net.net, weights, file)
+    frozen: nn.Module = net.eval().requires_grad_(False)
+    return frozen

@@ -1,0 +1,158 @@
+"""What holds for Mugs, MAE, VQGAN and GPT alike."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from headcam import Allocation, HeadcamError, paper_runs, submit_runs, train_config
+from headcam.jobs.slurm import Submitted
+from headcam.models.gpt import Gpt, Shape
+from headcam.schemas.errors import UsageError
+from headcam.training import mae, mugs, paper, vqgan
+from tests.helpers import cli_json
+from tests.training import debug_run, logged, parameters, weights
+
+ON_TWO_RANKS = """
+import json, sys, torch.distributed
+from tests.training import debug_run
+torch.distributed.init_process_group("gloo")
+for method, shards, out, settings in json.loads(sys.argv[1]):
+    debug_run(method, shards, out, **settings)
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def runs(three_sharded, generative):
+    """By name: the method, its shards and its settings."""
+    frames, coder = three_sharded.path, {"vqgan": str(generative / "vqgan")}
+    return {
+        "mugs": ("mugs", frames, {"queue": 50}),
+        "mae": ("mae", frames, {}),
+        "vqgan": ("vqgan", frames, {"adversarial_start": 2, "lr": 1e-5}),
+        "gpt": ("gpt", frames, coder),
+        "fsdp": (
+            "gpt",
+            str(generative / "tokens"),
+            coder | {"fsdp": True, "recompute": True, "clip": 0.1},
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", ["mugs", "mae", "vqgan", "gpt"])
+def test_resuming_is_exact(runs, tmp_path, name):
+    method, shards, settings = runs[name]
+    for out, steps in (("whole", 5), ("broken", 1), ("broken", 3), ("broken", 5)):
+        debug_run(method, shards, tmp_path / out, steps=steps, **settings)
+    torch.testing.assert_close(
+        weights(tmp_path / "broken"), weights(tmp_path / "whole"), rtol=0, atol=0
+    )
+
+
+def test_two_ranks_match_one(runs, tmp_path):
+    orders = []
+    for name, (method, shards, settings) in runs.items():
+        settings = settings | {"global_batch": 8, "micro_batch": 2, "steps": 4}
+        alone = settings | ({"recompute": False} if name == "fsdp" else {})
+        debug_run(method, shards, tmp_path / name / "one", **alone)
+        for steps in (2, 4):
+            orders.append(
+                (method, shards, str(tmp_path / name / "two"), settings | {"steps": steps})
+            )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--no-python",
+    ]
+    program = [sys.executable, "-c", ON_TWO_RANKS, json.dumps(orders)]
+    subprocess.run([*torchrun, *program], check=True, cwd=Path(__file__).parent.parent)
+    for name in runs:
+        one, two = tmp_path / name / "one", tmp_path / name / "two"
+        torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-3)
+        for ours, theirs in zip(logged(two), logged(one), strict=True):
+            for measure in theirs.keys() - {"images_per_s", "data_wait"}:
+                assert ours[measure] == pytest.approx(theirs[measure], rel=5e-3), (name, measure)
+    method, shards, settings = runs["fsdp"]
+    assert debug_run(method, shards, two, steps=5, global_batch=8, **settings).resumed_from == 4
+
+
+@pytest.mark.parametrize("name", ["mugs", "mae", "vqgan", "gpt"])
+def test_mixed_precision_stays_near_full(runs, tmp_path, name):
+    method, shards, settings = runs[name]
+    full, mixed = (
+        debug_run(method, shards, tmp_path / x, steps=3, global_batch=4, precision=x, **settings)
+        for x in ("fp32", "bf16")
+    )
+    assert 0 < abs(mixed.metrics["loss"] / full.metrics["loss"] - 1) < 0.1
+
+
+def test_published_parameter_counts():
+    with torch.device("meta"):
+        config = train_config("gpt")
+        assert (
+            parameters(Gpt(Shape(config.layers, config.heads, config.width, 8192, 1024)))
+            == 730_671_360
+        )
+        sizes = ("vitb16", "vitl16")
+        assert [parameters(mae.Model(train_config("mae", x))) for x in sizes] == [
+            111_907_840,
+            329_541_888,
+        ]
+        backbones = (mugs.Network(train_config("mugs", x), 0).backbone for x in ("vits16", *sizes))
+        assert list(map(parameters, backbones)) == [21_665_664, 85_798_656, 303_301_632]
+        saycam, imagenet = (
+            vqgan.Model(train_config("vqgan", x, overrides={"perceptual_weight": 0}))
+            for x in ("saycam", "imagenet")
+        )
+    assert [(m.vqgan.side, m.vqgan.codes) for m in (saycam, imagenet)] == [(32, 8192), (16, 16_384)]
+    assert parameters(imagenet.vqgan) == 76_073_859 and parameters(saycam.critic) == 2_765_633
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "words"),
+    [
+        ("mugs", {"architecture": "resnext50"}, "no plain ViT"),
+        ("mae", {"size": 100}, "multiple of the patch size"),
+        ("mae", {"masked": 0}, "some hidden"),
+        ("vqgan", {"size": 100}, "multiple of 16"),
+        ("vqgan", {"channels": [64, 100]}, "multiples of 32"),
+        ("gpt", {"heads": 7}, "multiple of heads"),
+    ],
+)
+def test_settings_that_cannot_work(method, settings, words):
+    with pytest.raises(UsageError, match=words):
+        train_config(method, overrides=settings)
+
+
+def test_the_papers_tables(tmp_path):
+    runs = cli_json("paper", "-w", tmp_path)["runs"]
+    assert Counter((run["table"], run["method"]) for run in runs) == {
+        (1, "dino"): 25, (1, "mugs"): 12, (1, "mae"): 12, (2, "gpt"): 23, (None, "vqgan"): 5,
+    }  # fmt: skip
+    for run in runs:
+        assert train_config(run["method"], run["preset"]).global_batch % run["gpus"] == 0
+    assert len(paper_runs(workspace=tmp_path, table=1)) == 49
+
+
+def test_submitting_brings_what_a_run_needs(three_sharded, tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.setattr(paper, "submit", lambda *x: sent.append(x) or Submitted(str(len(sent)), ""))
+    with pytest.raises(HeadcamError, match=r"Nothing was submitted.*konkleiid"):
+        submit_runs(paper_runs(["gpt_S+konkleiid"], tmp_path, shards={"S": three_sharded.path}))
+    shards = dict.fromkeys(["S", "konkleiid"], three_sharded.path)
+    jobs = submit_runs(paper_runs(["gpt_S+konkleiid"], tmp_path, shards=shards), Allocation(gpus=4))
+    assert list(jobs) == ["vqgan_s", "gpt_s", "gpt_s+konkleiid"]
+    assert [(a.nodes, a.gpus, a.sbatch.get("dependency")) for _, a, _ in sent] == [
+        (1, 1, None), (4, 4, "afterok:1"), (1, 2, "afterok:2"),
+    ]  # fmt: skip
+    assert sent[2][0][-2:] == ["--init", sent[1][2]]
+    debug_run("vqgan", three_sharded.path, sent[0][2], steps=1)
+    assert [run.name for run in paper_runs(["gpt_s"], tmp_path)] == ["gpt_s"]

@@ -1,0 +1,83 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from headcam import FrameStream, normalise, train_config
+from headcam.training import mugs
+from tests.training import first_inputs
+
+
+def literal_losses(model, teachers, students):
+    """One crop of one image at a time, as the paper's equations have it."""
+
+    def outputs(network, crop, memory):
+        tokens = network.backbone.net.forward_features(normalise(crop[None]))[0]
+        mean = tokens[1:].mean(0)
+        nearest = F.cosine_similarity(memory, mean[None]).argsort(descending=True)[:4]
+        merged = network.merge_norm(network.merge(torch.cat([mean[None], memory[nearest]])[None]))
+        return {
+            "instance": F.normalize(network.instance(tokens[0]), dim=0),
+            "local_group": F.normalize(network.local_group(merged[0, 0]), dim=0),
+            "group": network.head(tokens[0]),
+        }
+
+    terms = {name: ([], []) for name in ("instance", "local_group", "group")}
+    for image in range(teachers.shape[1]):
+        told = [outputs(model.teacher, c[image], model.rings.teacher.vectors) for c in teachers]
+        said = [outputs(model.student, c[image], model.rings.student.vectors) for c in students]
+        for t, s in ((t, s) for t in range(2) for s in range(len(said)) if t != s):
+            for name in ("instance", "local_group"):
+                keys = torch.cat([told[t][name][None], model.rings[name].vectors])
+                likeness = F.cosine_similarity(keys, model.predictors[name](said[s][name])[None])
+                terms[name][s > 1].append(-(likeness / 0.2).softmax(0)[0].log())
+            target = ((told[t]["group"] - model.centre) / 0.04).softmax(0)
+            terms["group"][s > 1].append(F.cross_entropy(said[s]["group"] / 0.1, target))
+    return {name: sum(sum(x) / len(x) for x in both) / 2 for name, both in terms.items()}
+
+
+def test_the_losses_and_gradients_match_a_literal_version(three_sharded):
+    config = train_config("mugs", "debug", overrides={"global_batch": 3})
+    model, inputs = mugs.Model(config), first_inputs(config, three_sharded.path)
+    for weight in model.teacher.parameters():
+        weight.add_(0.02 * torch.randn_like(weight))
+    model.centre.normal_(std=0.05)
+    ours = model(inputs)
+    literal = literal_losses(model, inputs[0], [*inputs[2], *inputs[3]])
+    torch.testing.assert_close(model.noted(), {f"{n}_loss": x for n, x in literal.items()})
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = (torch.autograd.grad(x, trained) for x in (ours, sum(literal.values()) / 3))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+    before = model.rings.student.vectors.clone()
+    model.finish_step(0)
+    assert model.rings.instance.added == model.rings.teacher.added == 6
+    changed = (model.rings.student.vectors != before).any(1).sum()
+    assert changed == 2 * inputs[1].sum()  # only weak crops are remembered
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_ring_holds_the_latest(seed):
+    chance, ring, kept = np.random.default_rng(seed), mugs.Ring(10, 1), []
+    for _ in range(12):
+        for images in chance.integers(1, 5, 2):
+            vectors, counts = (
+                torch.randn(2, images, 1),
+                torch.from_numpy(chance.random(images) < 0.8),
+            )
+            ring.offer(vectors, counts)
+            kept += vectors[:, counts, 0].T.flatten().tolist()
+        ring.take_offers()
+        assert len(kept) < 10 or sorted(ring.vectors[:, 0].tolist()) == sorted(kept[-10:])
+
+
+def test_crops_depend_on_the_sample_alone(three_sharded):
+    crops = mugs.preparation(train_config("mugs", "debug"))
+    before = random.getstate()
+    whole = crops(next(iter(FrameStream(three_sharded.path, 128))))
+    assert random.getstate() == before
+    half = crops(next(iter(FrameStream(three_sharded.path, 128, rank=1, world_size=2))))
+    assert all(a[:, 64:].equal(b) for a, b in zip(whole, half, strict=True))
+    assert 0.35 < whole[1].float().mean() < 0.65 and not whole[0].equal(whole[2])

@@ -1,0 +1,61 @@
+import lpips
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers import VQModel
+from PIL import Image
+from safetensors.torch import save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from headcam import HeadcamError, train_config
+from headcam.models.vqgan import load_vqgan
+from headcam.training import vqgan
+from tests.training import first_inputs, logged
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gradients_match_two_separate_losses(three_sharded, tmp_path):
+    perceptual = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    vgg = {f"features.{k.split('.', 1)[1]}": v for k, v in perceptual.net.state_dict().items()}
+    save_file(vgg, tmp_path / "model.safetensors")
+    settings = {"perceptual": str(tmp_path), "perceptual_weight": 1, "global_batch": 2}
+    config = train_config("vqgan", "debug", overrides=settings)
+    model, inputs = vqgan.Model(config), first_inputs(config, three_sharded.path)
+    net, critic, real = model.vqgan.net, model.critic, inputs[0][0] / 127.5 - 1
+    assert not any("lpips" in name or "slice" in name for name in model.state_dict())
+
+    for model.step in (9, 10):
+        made = net(real)
+        likeness = (real - made.sample).abs().mean() + perceptual(real, made.sample).mean()
+        adversarial, last = -critic(made.sample).mean(), net.decoder.conv_out.weight
+        a, b = (torch.autograd.grad(x, last, retain_graph=True)[0] for x in (likeness, adversarial))
+        is_on = model.step >= 10
+        weight = is_on * 0.2 * a.norm() / (b.norm() + 1e-4)
+        own = likeness + weight * adversarial + made.commit_loss
+        hinge = F.relu(1 - critic(real)).mean() + F.relu(1 + critic(made.sample.detach())).mean()
+        wanted = torch.autograd.grad(own, list(net.parameters()))
+        wanted += torch.autograd.grad(is_on * hinge / 2, list(critic.parameters()))
+
+        loss = model(inputs)
+        torch.testing.assert_close(loss, own)
+        torch.testing.assert_close(model.noted()["adaptive_weight"], weight)
+        found = torch.autograd.grad(loss, [*net.parameters(), *critic.parameters()])
+        torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-5)
+
+    (tmp_path / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(HeadcamError, match=r"model\.safetensors is no VGG-16"):
+        vqgan.Model(config)
+
+
+def test_the_log_and_the_export(generative):
+    out = generative / "vqgan"
+    rows = logged(out)
+    assert [row["adaptive_weight"] > 0 for row in rows] == [False] * 10 + [True] * 2
+    assert all(1 <= row["perplexity"] <= 64 * row["codebook_use"] <= 64 for row in rows)
+    assert Image.open(out / "reconstructions.png").size == (8 * 32, 2 * 32)
+    assert EventAccumulator(str(out / "tensorboard")).Reload().Images("reconstructions")
+
+    ours, theirs = load_vqgan(out), VQModel.from_pretrained(out / "vqgan")
+    pictures = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    wanted = (theirs(pictures / 127.5 - 1).sample.clamp(-1, 1) + 1) * 127.5
+    assert (ours.pictures(ours.tokens(pictures)) - wanted).abs().max() < 0.51
