@@ -12,7 +12,9 @@ BIN := .venv/bin
 installed = .venv/installed-$(1)
 # Values reach the shell through the environment, so that spaces and quotes in paths stay text.
 export DATASET VIDEOS WORKSPACE FOOTAGE CHILD HOURS ENGINE METHOD PRESET SHARDS OUT
-export PROPOSER DETECTOR BASE_URL MODEL
+export PROPOSER DETECTOR BASE_URL MODEL VQGAN
+# Container images often set this, and then each of the tests' commands compiles its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo shards train mine label tasks setup lint test test-e2e bench constraints
 .PHONY: e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
@@ -23,6 +25,7 @@ help:
 	@echo 'make shards     CHILD=S|A|Y|SAY, or DATASET=kinetics|ego4d|folder'
 	@echo '                [VIDEOS=data/saycam] [WORKSPACE=workspace] [HOURS=200] [ENGINE=ray] [ARGS=...]'
 	@echo 'make train      CHILD=S, or SHARDS=a shard set [PRESET=debug] [OUT=...] [ARGS=...]'
+	@echo '                [METHOD=dino|mugs|mae|vqgan|gpt] [VQGAN=a VQGAN run, for gpt]'
 	@echo 'make mine       BASE_URL=an LLM server, or PROPOSER=tracks [MODEL=...] [DETECTOR=...] [ARGS=...]'
 	@echo 'make label      start Label Studio with the mined clips'
 	@echo 'make tasks      build and score the benchmark [MODEL=...] [BASE_URL=...] [ARGS=for the build]'
@@ -44,8 +47,8 @@ $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \
 		$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
 			--force-reinstall --no-deps opencv-python-headless; fi >&2
-	@# On every core, unlike pip. Some packages hold files that are not meant to compile.
-	@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
+	@# On every core, unlike pip. Some files are not meant to compile. Tests compile what they use.
+	@$(if $(filter dev,$*),true,$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true)
 	@touch $@
 
 demo: $(call installed,core) $(if $(FULL),$(call installed,mine) $(call installed,tasks))
@@ -60,7 +63,7 @@ shards: $(call installed,core) \
 
 train: $(call installed,train)
 	@$(BIN)/headcam train "$$METHOD" --shards "$$SHARDS" --out "$$OUT" \
-		$(if $(PRESET),--preset "$$PRESET") $(ARGS)
+		$(if $(PRESET),--preset "$$PRESET") $(if $(VQGAN),--vqgan "$$VQGAN") $(ARGS)
 
 mine: $(call installed,$(if $(findstring /,$(filter-out %.pt,$(DETECTOR))),mine,yoloe)) \
 		$(if $(filter ray,$(ENGINE))$(RAY_ADDRESS),$(call installed,cluster))
@@ -91,7 +94,8 @@ test: lint
 
 test-e2e: $(call installed,dev)
 	@$(MAKE) --no-print-directory -j 4 e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
-	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" $(BIN)/pytest -q -m e2e --durations=8
+	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q -m e2e -n 2 --dist loadfile --durations=8
 
 e2e-services e2e-llm e2e-lmms-eval: e2e-%:
 	tests/install-$*.sh

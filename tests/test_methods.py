@@ -156,3 +156,17 @@ def test_submitting_brings_what_a_run_needs(three_sharded, tmp_path, monkeypatch
     assert sent[2][0][-2:] == ["--init", sent[1][2]]
     debug_run("vqgan", three_sharded.path, sent[0][2], steps=1)
     assert [run.name for run in paper_runs(["gpt_s"], tmp_path)] == ["gpt_s"]
+
+
+@pytest.mark.e2e
+def test_they_learn_from_real_frames(real_data, tmp_path):
+    from bench import learning, methods
+
+    sets = learning.shard_split(real_data / "footage", tmp_path)
+    for measure, steps in (
+        (methods.mae_errors, 500),
+        (methods.vqgan_errors, 200),
+        (methods.gpt_surprise, 200),
+    ):
+        ours, baseline = measure(*sets, tmp_path, steps)
+        assert ours < 0.9 * baseline, measure.__name__
