@@ -40,7 +40,16 @@ def _mae_errors(config, run, held_out):
 
 def mae_errors(training, held_out, folder, steps):
     """Squared error on hidden patches: the model's, and that of each picture's mean colour."""
-    return _mae_errors(*_trained("mae", training, folder / "mae", steps=steps), held_out)
+    settings = {
+        "size": 64,
+        "decoder_width": 64,
+        "decoder_heads": 4,
+        "lr": 5e-3,
+        "warmup_steps": 100,
+    }
+    return _mae_errors(
+        *_trained("mae", training, folder / "mae", steps=steps, **settings), held_out
+    )
 
 
 def vqgan_errors(training, held_out, folder, steps, **settings):
@@ -63,18 +72,15 @@ def gpt_surprise(training, held_out, folder, steps):
     ).sum().item()
 
 
-def mugs_accuracy(training, held_out, folder, steps):
+def mugs_accuracy(training, held_out, folder, steps, **settings):
     """k-NN on recoloured patches, as for DINO: after training, and at the random start."""
     task = [patches(held_out, half, recolour=True) for half in (0, 1)]
-    found = []
+    found, settings = [], {"global_batch": 32, "warmup_steps": 50} | settings
     for stop in (0, steps):
-        run = _trained("mugs", training, folder / "mugs", steps=stop, **MUGS)[1]
+        run = _trained("mugs", training, folder / "mugs", steps=stop, **settings)[1]
         model = timm.create_model(f"local-dir:{run.exported}", pretrained=True).eval()
         found.append(knn_accuracy(model, *[(F.avg_pool2d(x, 2), y) for x, y in task]))
     return found[::-1]
-
-
-MUGS = {"lr": 5e-4, "warmup_steps": 50, "teacher_momentum": 0.98}
 
 
 def run(footage: Path, cache: Path) -> None:
@@ -82,7 +88,7 @@ def run(footage: Path, cache: Path) -> None:
     sets = shard_split(footage, folder)
     lpips = {"perceptual_weight": 1}
     rows = [
-        ["Mugs", "k-NN accuracy", "its random start", *mugs_accuracy(*sets, folder, 600)],
+        ["Mugs", "k-NN accuracy", "its random start", *mugs_accuracy(*sets, folder, 1000)],
         ["MAE", "squared error", "the mean colour", *mae_errors(*sets, folder, 1000)],
         ["VQGAN", "absolute error", "the mean colour", *vqgan_errors(*sets, folder, 400)],
         [

@@ -52,7 +52,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "vitb16": {},
     "vits16": {"architecture": "vits16", "micro_batch": 128},
     "vitl16": {"architecture": "vitl16", "micro_batch": 32},
-    "debug": dino.PRESETS["debug"] | {"predictor_width": 256, "queue": 500, "neighbours": 4},
+    "debug": dino.PRESETS["debug"]
+    | {"predictor_width": 256, "queue": 500, "neighbours": 4, "lr": 2e-4},
 }
 
 
