@@ -39,8 +39,7 @@ class Block(nn.Module):
             keys, values = cache.unbind()
         mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=x.shape[1] > 1)
         x = x + self.attn["c_proj"](mixed.transpose(1, 2).flatten(2))
-        change: torch.Tensor = self.mlp["c_proj"](F.gelu(self.mlp["c_fc"](self.ln_2(x))))
-        return x + change
+        return torch.add(x, self.mlp["c_proj"](F.gelu(self.mlp["c_fc"](self.ln_2(x)))))
 
 
 class Gpt(nn.Module):
