@@ -1,5 +1,4 @@
 import csv
-import io
 import shutil
 
 import numpy as np
@@ -17,6 +16,7 @@ from headcam.models.generators import load_gpt
 from headcam.models.gpt import Gpt, Shape, draw
 from headcam.models.vqgan import load_vqgan
 from headcam.training.augment import OneCrop
+from headcam.video.still import jpeg_of
 from tests.helpers import cli_json, digests
 from tests.training import debug_run, logged, weights
 
@@ -63,17 +63,19 @@ def test_draws_follow_the_distribution(temperature, top_k):
     assert chisquare(counts[kept], 20_000 * wanted / wanted.sum()).pvalue > 0.01
 
 
+def test_the_centre_is_the_papers():
+    rows, columns = np.mgrid[:256, :341]
+    ramps = Image.fromarray(np.stack([rows, columns * 0.7, 0 * rows], -1).astype("u1"))
+    wanted = v2.Compose([v2.Resize(288), v2.CenterCrop(256), v2.PILToTensor()])(ramps)
+    assert (OneCrop(256).centres([jpeg_of(ramps, 100)]).float() - wanted).abs().mean() < 0.7
+
+
 def test_token_shards_hold_each_frames_centre(generative, three_sharded):
     frames, tokens = ShardSet(three_sharded.path), ShardSet(generative / "tokens")
     assert [(s.key, s.meta) for s in tokens] == [(s.key, s.meta) for s in frames]
     assert verify_shards(generative / "tokens", workers=1, progress=False).ok
     vqgan, jpgs = load_vqgan(generative / "vqgan"), [frames[n].jpg for n in range(8)]
     centres = OneCrop(32).centres(jpgs)
-    papers = v2.Compose(
-        [v2.Resize(288, v2.InterpolationMode.BICUBIC), v2.CenterCrop(256), v2.PILToTensor()]
-    )
-    wanted = torch.stack([papers(Image.open(io.BytesIO(jpg))) for jpg in jpgs])
-    assert (OneCrop(256).centres(jpgs).float() - wanted).abs().mean() < 4
     read = webdataset.WebDataset(tokens.urls, shardshuffle=False).decode().to_tuple("npy")
     for (square,), own in zip(read, vqgan.tokens(centres), strict=False):
         assert square.shape == (8, 8) and square.flatten().tolist() == own.tolist()
