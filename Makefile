@@ -16,7 +16,7 @@ export PROPOSER DETECTOR BASE_URL MODEL VQGAN
 # Container images often set this, and then each of the tests' commands compiles its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo shards train mine label tasks setup lint test test-e2e bench constraints
+.PHONY: help demo shards train mine label tasks setup lint test test-e2e test-long bench constraints
 .PHONY: e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
 .PRECIOUS: $(call installed,%)
 
@@ -31,6 +31,7 @@ help:
 	@echo 'make tasks      build and score the benchmark [MODEL=...] [BASE_URL=...] [ARGS=for the build]'
 	@echo 'make test       lint, types and tests'
 	@echo 'make test-e2e   the slow tests: Ray, SLURM, S3, real models, Label Studio'
+	@echo 'make test-long  a real LLM server, and accuracy on real footage'
 	@echo 'make bench      headcam beside its peers; FOOTAGE=a folder of real .mp4 files'
 	@echo 'make setup      .venv with every extra and the development tools'
 
@@ -93,9 +94,13 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations=8
 
 test-e2e: $(call installed,dev)
-	@$(MAKE) --no-print-directory -j 4 e2e-services e2e-llm e2e-lmms-eval e2e-label-studio
+	@$(MAKE) --no-print-directory -j 4 e2e-services e2e-lmms-eval e2e-label-studio
 	PATH="$$PATH:/usr/sbin:$$PWD/.venv/services/bin" OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -q -m e2e -n 2 --dist loadfile --durations=8
+
+test-long: $(call installed,dev)
+	@$(MAKE) --no-print-directory e2e-llm
+	$(BIN)/pytest -q -m long --durations=8
 
 e2e-services e2e-llm e2e-lmms-eval: e2e-%:
 	tests/install-$*.sh

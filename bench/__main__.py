@@ -13,7 +13,7 @@ from bench.peers import PEERS
 
 SUITES = (
     *("shards", "memory", "jobs", "views", "orientation", "stream", "training", "learning"),
-    *("methods", "generation", "mining", "labels", "tasks", "vlm"),
+    *("methods", "generation", "evaluation", "mining", "labels", "tasks", "vlm"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)

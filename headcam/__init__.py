@@ -11,6 +11,14 @@ if TYPE_CHECKING:
     from headcam.annotation.session import push_clips as push_clips
     from headcam.annotation.session import serve_labelling as serve_labelling
     from headcam.annotation.stats import label_stats as label_stats
+    from headcam.evaluation.classify import knn as knn
+    from headcam.evaluation.classify import probe as probe
+    from headcam.evaluation.coco import coco as coco
+    from headcam.evaluation.davis import davis as davis
+    from headcam.evaluation.export import export_training_split as export_training_split
+    from headcam.evaluation.fid import fid as fid
+    from headcam.evaluation.pictures import draw_picture as draw_picture
+    from headcam.evaluation.suite import run_suite as run_suite
     from headcam.generation.complete import complete as complete
     from headcam.generation.tokenize import tokenize as tokenize
     from headcam.jobs.slurm import Allocation as Allocation
@@ -68,9 +76,15 @@ _HOMES = {
     "UsableRule": "schemas.labels",
     "View": "schemas.views",
     "build_tasks": "tasks.build",
+    "coco": "evaluation.coco",
     "complete": "generation.complete",
+    "davis": "evaluation.davis",
+    "draw_picture": "evaluation.pictures",
     "estimate_mining": "mining.mine",
+    "export_training_split": "evaluation.export",
     "export_usable": "annotation.export",
+    "fid": "evaluation.fid",
+    "knn": "evaluation.classify",
     "label_stats": "annotation.stats",
     "load_released": "models.released",
     "make_shards": "pipelines.make_shards",
@@ -82,8 +96,10 @@ _HOMES = {
     "paper_runs": "training.paper",
     "plan_clean": "pipelines.clean",
     "plan_purge": "purge.plan",
+    "probe": "evaluation.classify",
     "pull_labels": "annotation.session",
     "push_clips": "annotation.session",
+    "run_suite": "evaluation.suite",
     "run_tasks": "tasks.run",
     "score_tasks": "tasks.score",
     "serve_labelling": "annotation.session",

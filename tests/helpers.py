@@ -122,7 +122,7 @@ def survivors(driver):
 
 def require_programs(*names):
     if absent := [name for name in names if not shutil.which(name)]:
-        reason = f"needs {', '.join(absent)}; `make test-e2e` installs them"
+        reason = f"needs {', '.join(absent)}; `make test-e2e` or `test-long` installs them"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 

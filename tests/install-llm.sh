@@ -1,5 +1,5 @@
 #!/bin/sh
-# A real local server with a real small model, for `make test-e2e`: llama.cpp from conda-forge,
+# A real local server with a real small model, for `make test-long`: llama.cpp from conda-forge,
 # and SmolVLM-256M converted with the script that llama-cpp-python's source carries.
 set -eu
 cd "$(dirname "$0")/.."

@@ -168,7 +168,7 @@ def test_detr_finds_the_three_bottle_events_and_nothing_else(bottles):
         assert rows[column] == [value] * 3
 
 
-@pytest.mark.e2e
+@pytest.mark.long
 def test_a_real_llm_on_a_real_server(real_data, tmp_path, workspace):
     """The model is far too small to find events. Its replies must arrive, parse and be kept."""
     folder = Path(sys.prefix, "llm")

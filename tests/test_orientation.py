@@ -140,7 +140,7 @@ def test_files_of_one_day_do_not_vouch_for_each_other():
     assert np.flatnonzero(found.is_exception).tolist() == [17, 18, 19, 20]
 
 
-@pytest.mark.e2e
+@pytest.mark.long
 def test_real_footage(real_data, workspace):
     def shares(backbone, bar):
         found = measured.features_of([real_data / "footage"], workspace, backbone)

@@ -132,7 +132,7 @@ def test_dark_blurred_and_unchanged_seconds_are_skipped():
     assert chosen.astype(int).tolist() == [0, 1, 3, 5, 6, 11]
 
 
-@pytest.mark.e2e
+@pytest.mark.long
 def test_composed_scenes_that_were_not_used_for_tuning(real_data):
     n = score_scenes(real_data, range(1, 420, 2))
     assert n["found"] >= 0.9 * n["clips"] and n["found"] >= 0.85 * n["events"], n

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import headcam
-from headcam.cli import demo, generate, jobs, label, mine, paper, shards, tasks, train, views
+from headcam.cli import (
+    demo,
+    evaluate,
+    generate,
+    jobs,
+    label,
+    mine,
+    paper,
+    shards,
+    tasks,
+    train,
+    views,
+)
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -34,6 +46,7 @@ for command in (
     views.purge,
 ):
     app.command()(command)
+app.add_typer(evaluate.app, name="eval")
 app.add_typer(label.app, name="label")
 app.add_typer(tasks.app, name="tasks")
 app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)

@@ -1,5 +1,6 @@
 """`headcam train`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,6 +46,10 @@ def train(
     global_batch: Annotated[int | None, Option(help="Images in a step, over all ranks.")] = None,
     seed: Annotated[int | None, Option(help="For the weights, the order and the crops.")] = None,
     workers: Annotated[int | None, Option(help="Loader processes for each rank.")] = None,
+    knn: Annotated[
+        str | None, Option(metavar="DIR", help="Class folders for a k-NN probe during training.")
+    ] = None,
+    knn_every: Annotated[int, Option(help="Steps between those probes.")] = 10_000,
     accept_changes: Annotated[
         bool, Option("--accept-changes", help="Resume although the settings differ.")
     ] = False,
@@ -62,7 +67,10 @@ def train(
             if rate.rank == 0:
                 report(as_json, asdict(rate), [line])
             return
-        run = headcam.train(settings, shards, out, accept_changes=accept_changes)
+        watch = _knn_probe(method, knn) if knn else None
+        run = headcam.train(
+            settings, shards, out, accept_changes=accept_changes, watch=watch, watch_every=knn_every
+        )
     if run.rank == 0:
         lines = [f"Stopped and saved at step {run.step:,}. Run the command again to go on."]
         if run.finished:
@@ -102,9 +110,18 @@ def training_sets(options: dict[str, Any]) -> list[str]:
     return [made.path]
 
 
+def _knn_probe(method: MethodName, data: str) -> Callable[[str], dict[str, float]]:
+    from headcam.evaluation.datasets import read_splits
+
+    if method in ("vqgan", "gpt"):
+        raise UsageError(f"--knn needs a backbone, and {method} has none. Drop it.")
+    read_splits(data, "folders", "validated", 0)  # so that a mistake shows now
+    return lambda export: {"knn": headcam.knn(export, data, None, progress=False).scores["top1"]}
+
+
 def _next_step(method: MethodName, exported: str, shards: str) -> str:
     if method == "vqgan":
         return f"headcam tokenize --shards {short(shards)} --vqgan {short(exported)}"
     if method == "gpt":
         return f"headcam complete {short(exported)} IMAGES"
-    return f"timm.create_model({f'local-dir:{exported}'!r}, pretrained=True)"
+    return f"headcam eval probe --model {short(exported)} --data CLASS_FOLDERS"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
@@ -49,7 +50,7 @@ class _Inert:
 
 
 def read_pickled(file: Path, *sections: str) -> Weights:
-    """The tensors under the first of `sections` that the checkpoint has."""
+    """The tensors under the first of `sections` that the checkpoint has; without any, all."""
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         # One class for each name: torch keeps them by their identity.
@@ -60,12 +61,13 @@ def read_pickled(file: Path, *sections: str) -> Weights:
         raise HeadcamError(
             f"{file} is damaged, or holds more than weights and settings. Download it again."
         ) from error
-    for section in sections if isinstance(state, dict) else ():
-        weights = state.get(section)
+    state = state if isinstance(state, dict) else {"": state}
+    for weights in map(state.get, sections) if sections else [state]:
         if isinstance(weights, dict) and all(map(torch.is_tensor, weights.values())):
             return dict(weights)
     raise HeadcamError(
-        f"{file} has no weights under {' or '.join(sections)}. Give a checkpoint of the right kind."
+        f"{file} has no weights under {' or '.join(sections) or 'its top level'}. "
+        "Give a checkpoint of the right kind."
     )
 
 
@@ -86,3 +88,10 @@ def load_strictly(net: nn.Module, weights: Weights, source: object) -> None:
 
 def misfit(source: object, cause: str) -> HeadcamError:
     return HeadcamError(f"{source} {cause}. Check that it is the right model, and whole.")
+
+
+def hash_of(weights: Weights, about: str = "") -> str:
+    digest = xxhash.xxh3_128(about.encode())
+    for _, value in sorted(weights.items()):
+        digest.update(value.cpu().contiguous().numpy().data)
+    return digest.hexdigest()

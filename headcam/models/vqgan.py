@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
 from headcam import privacy
 from headcam.models.model_files import (
     Weights,
+    hash_of,
     load_strictly,
     misfit,
     read_model,
@@ -72,10 +72,7 @@ class Vqgan(nn.Module):
 
     def codebook(self) -> str:
         """A hash of all that decides the tokens and their meaning."""
-        digest = xxhash.xxh3_128(b"%d" % self.size)
-        for _, value in sorted(self.net.state_dict().items()):
-            digest.update(value.cpu().contiguous().numpy())
-        return digest.hexdigest()
+        return hash_of(self.net.state_dict(), str(self.size))
 
     @torch.no_grad()
     def tokens(self, pictures: torch.Tensor) -> torch.Tensor:

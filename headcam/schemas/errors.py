@@ -22,3 +22,15 @@ def require_extra(package: str, extra: str) -> None:
 def require_training() -> None:
     for package in ("torch", "timm", "numba", "tensorboard", "diffusers", "lpips"):
         require_extra(package, "train")
+
+
+def require_evaluation() -> None:
+    for package in (
+        "transformers",
+        "diffusers",
+        "matplotlib",
+        "sklearn",
+        "pycocotools",
+        "torch_fidelity",
+    ):
+        require_extra(package, "eval")

@@ -13,6 +13,7 @@ LABELS = 1
 TASKS = 1
 ORIENTATIONS = 1
 WITHDRAWALS = 1
+EVALUATIONS = 1
 
 
 def require_version(file: object, found: int, supported: int) -> None:

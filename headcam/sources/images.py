@@ -8,7 +8,7 @@ from headcam.schemas.videos import Problem
 from headcam.sources.listing import lot, name_problem, paths_below
 from headcam.storage.folders import Folder
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 
 
@@ -23,7 +23,7 @@ def find_images(
     """The images in shuffled order. A smaller fraction of each class lies inside a larger one."""
     classes, problems = defaultdict(list), []
     for path in paths_below(folder, workspace):
-        if path.lower().endswith((*_SUFFIXES, "/")):
+        if path.lower().endswith((*IMAGE_SUFFIXES, "/")):
             if problem := name_problem(path):
                 problems.append(problem)
             else:

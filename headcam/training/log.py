@@ -55,11 +55,8 @@ class Log:
         row = {name: total / steps for name, total in self._sums.items()}
         row["images_per_s"] = self._config.global_batch / step_s
         row["data_wait"] = row.pop("waited_s") / step_s
-        for name, value in row.items():
-            self._board.add_scalar(name, value, step)
-        self.latest = {"step": step, **row}
-        with writing(self._path), self._path.open("a") as file:
-            print(json.dumps(self.latest), file=file)
+        self.latest = {}
+        self._append(row)
         self._sums, self._written_step, self._written_at = {}, step, now
         if now - self._printed_at >= _PRINT_EVERY_S:
             self._printed_at = now
@@ -70,6 +67,19 @@ class Log:
                 + "".join(f"{name} {value:.4g}, " for name, value in row.items())
                 + f"{rate:,.0f} images/s, {wait:.0%} waiting for data, {left} left"
             )
+
+    def add_line(self, scores: dict[str, float]) -> None:
+        """Of the model as it is now. The time that they took counts towards no step."""
+        self._append(scores)
+        self._written_at = time.perf_counter()
+        self.say(f"step {self._step:,}: " + ", ".join(f"{n} {x:.4g}" for n, x in scores.items()))
+
+    def _append(self, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            self._board.add_scalar(name, value, self._step)
+        self.latest |= (line := {"step": self._step, **row})
+        with writing(self._path), self._path.open("a") as file:
+            print(json.dumps(line), file=file)
 
     def show(self, pictures: dict[str, torch.Tensor]) -> None:
         for name, picture in pictures.items():

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.settings import Location
+from headcam.schemas.settings import Location, require_range
 from headcam.shards.stream import FrameStream, Shards
 from headcam.storage.locks import locked
 from headcam.training.checkpoint import Checkpoint
@@ -41,9 +42,15 @@ def train(
     out: Location,
     *,
     accept_changes: bool = False,
+    watch: Callable[[str], dict[str, float]] | None = None,
+    watch_every: int = 10_000,
     progress: bool = True,
 ) -> TrainSummary:
-    """Train up to `config.steps`, going on from the checkpoint in `out` if there is one."""
+    """Train up to `config.steps`, going on from the checkpoint in `out` if there is one.
+
+    Every so many steps and at the end, `watch` gets the export's path, and its measures are logged.
+    """
+    require_range("--knn-every", watch_every, 1, 1 << 40)
     if "://" in str(out):
         raise UsageError(f"--out {out} must be on a mounted file system.")
     out = Path(out).expanduser().absolute()
@@ -81,7 +88,8 @@ def train(
             asked = {"save": requests.save, "stop": requests.stop}
             means = _mean_over_ranks(measures | asked | {"waited_s": waited_s}, place)
             save, stop = means.pop("save") or step % config.checkpoint_every == 0, means.pop("stop")
-            save = save or stop or step == config.steps
+            is_watched = watch and (step % watch_every == 0 or step == config.steps)
+            save = save or stop or step == config.steps or bool(is_watched)
             if not all(map(math.isfinite, means.values())) or (save and not learner.is_finite()):
                 raise _diverged(step, saved_step, checkpoint.path)
             if log:
@@ -92,6 +100,8 @@ def train(
                     log.write()
                     log.show(learner.model.pictures())
                 exported = _keep(checkpoint, step, leads, saves=True)
+                if log and watch and is_watched and not stop:
+                    log.add_line(watch(str(exported)))
             if stop:
                 break
             asked_at = time.perf_counter()

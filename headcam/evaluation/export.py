@@ -1,0 +1,25 @@
+"""`headcam eval split`: a preset's training images, so that fine-tuning never sees the test's."""
+
+from pathlib import Path
+
+from headcam.evaluation.datasets import images_below, read_splits
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.evaluation import Preset, Protocol
+from headcam.schemas.settings import Location
+from headcam.storage.atomic import write_if_changed
+
+
+def export_training_split(
+    data: Location, out: Location, preset: Preset, protocol: Protocol = "validated", seed: int = 0
+) -> int:
+    """The number of images that are now in class folders below `out`."""
+    splits, out = read_splits(data, preset, protocol, seed), Path(out).expanduser()
+    copies = {
+        out / splits.classes[label] / f"{number:07d}{path.suffix}": path
+        for number, (path, label) in enumerate(splits.train + splits.validation)
+    }
+    if others := set(images_below(out)) - copies.keys():
+        raise HeadcamError(f"{min(others)} is no part of this split. Choose an empty --out.")
+    for copy, source in copies.items():
+        write_if_changed(copy, source.read_bytes())
+    return len(copies)

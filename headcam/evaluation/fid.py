@@ -1,0 +1,99 @@
+"""`headcam eval fid`: half-image completions against the real images, through torch-fidelity."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_fidelity import feature_extractor_inceptionv3 as inception_v3
+from torch_fidelity import metric_fid
+
+from headcam.evaluation.datasets import read_splits
+from headcam.evaluation.features import Reader, as_tensor
+from headcam.generation.complete import complete
+from headcam.models.model_files import misfit, read_pickled
+from headcam.schemas.errors import HeadcamError
+from headcam.schemas.evaluation import Preset, Protocol, Result
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.mining import Device
+from headcam.schemas.settings import Location
+from headcam.storage.workspace import Workspace
+
+_STANDARD_SHA256 = "6726825d"  # its start, as torch.hub has it in the file's name
+
+
+def load_inception(file: Location | None) -> tuple[Any, bool]:
+    """The network, and whether it has the standard weights."""
+    url = inception_v3.URL_INCEPTION_V3
+    if file:
+        with Path(file).expanduser().open("rb") as opened:
+            is_standard = (
+                hashlib.file_digest(opened, "sha256").hexdigest().startswith(_STANDARD_SHA256)
+            )
+        weights = read_pickled(Path(file).expanduser())
+    else:
+        try:
+            weights, is_standard = torch.hub.load_state_dict_from_url(url, weights_only=True), True
+        except (OSError, RuntimeError) as error:
+            raise HeadcamError(
+                f"Cannot get {url}: {error}. Download it, and give --inception."
+            ) from error
+    # The library would unpickle a file without restriction, so it gets one of our own making.
+    with tempfile.NamedTemporaryFile() as plain:
+        torch.save(weights, plain.name)
+        try:
+            return inception_v3.FeatureExtractorInceptionV3("", ["2048"], plain.name), is_standard
+        except RuntimeError as error:
+            raise misfit(file, "is not FID's Inception") from error
+
+
+def frechet_distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    statistics = (metric_fid.fid_features_to_statistics(x.double()) for x in (first, second))
+    return float(metric_fid.fid_statistics_to_metric(*statistics, False)[metric_fid.KEY_METRIC_FID])
+
+
+def fid(
+    model: Location,
+    data: Location,
+    workspace: Location = "workspace",
+    *,
+    preset: Preset = "folders",
+    protocol: Protocol = "validated",
+    inception: Location | None = None,
+    vqgan: Location | None = None,
+    seed: int = 0,
+    device: Device = "auto",
+    progress: bool = True,
+) -> Result:
+    """One exact sample for each test image. With other Inception weights, it is not called FID."""
+    splits, reader = read_splits(data, preset, protocol, seed), Reader(None, device, progress)
+    (network, is_standard), paths = load_inception(inception), [x.path for x in splits.test]
+    name = fingerprint(str(model), str(data), preset, protocol, seed)[:12]
+    out = Workspace.at(workspace).root / "evals" / "completions" / name
+    made = complete(
+        model,
+        paths,
+        out,
+        vqgan=vqgan,
+        count=len(paths),
+        samples=1,
+        seed=seed,
+        device=device,
+        progress=progress,
+    )
+    if made.images < 2:
+        raise HeadcamError(f"{data} has one test image, and a distribution needs more. Add some.")
+
+    def features(sample: int) -> torch.Tensor:
+        files, found = sorted(out.glob(f"pictures/*-{sample:02d}.png")), []
+        for batch in reader.batches(files, reader.image):
+            pictures = torch.stack(list(map(as_tensor, batch))).to(reader.device)
+            found.append(network.to(reader.device)(pictures)[0].cpu())
+        return torch.cat(found)
+
+    score = {
+        "fid" if is_standard else "frechet_distance": frechet_distance(features(0), features(1))
+    }
+    details = {"test_images": made.images, "figure": made.figure}
+    return Result(str(model), f"{preset}-completions", protocol, score, details, made.skipped)

@@ -1,0 +1,160 @@
+"""`headcam eval suite`: every model on every task, into one table."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from headcam.evaluation.classify import knn, probe
+from headcam.evaluation.coco import coco
+from headcam.evaluation.comparison import write_comparison
+from headcam.evaluation.datasets import folder_of
+from headcam.evaluation.davis import davis
+from headcam.evaluation.features import stamps
+from headcam.evaluation.fid import fid
+from headcam.jobs.job import open_job
+from headcam.jobs.local import wants_gpu
+from headcam.jobs.stage import Failure, Needs, Stage, UnitError
+from headcam.models.weights import located
+from headcam.schemas import versions
+from headcam.schemas.errors import HeadcamError, UsageError
+from headcam.schemas.evaluation import Preset, Protocol, Result
+from headcam.schemas.fingerprint import fingerprint
+from headcam.schemas.mining import Device
+from headcam.schemas.settings import EngineName, Location, require_choice
+from headcam.storage.atomic import write_if_changed
+from headcam.storage.folders import folder_at
+from headcam.storage.workspace import Workspace
+
+_PROBED = [name for name in get_args(Preset) if name != "konkle-vehicles"]
+TASKS = (
+    *_PROBED,
+    *(f"{name}-knn" for name in _PROBED if name != "imagenet-ood"),
+    *("davis", "coco"),
+    *(f"{name}-completions" for name in ("folders", "labeled-s", "konkle", "konkle-vehicles")),
+)
+
+
+@dataclass(frozen=True)
+class SuiteSummary:
+    results: list[Result]
+    computed: int
+    """In this run. The others were stored."""
+    failures: list[tuple[str, str]]
+    files: list[str]
+
+
+class _Unit(NamedTuple):
+    model: str
+    task: str
+    data: str
+    options: dict[str, Any]
+    file: Path
+
+
+def _evaluate(unit: _Unit) -> None:
+    given, options = (unit.model, unit.data), dict(unit.options)
+    preset, _, kind = unit.task.rpartition("-")
+    try:
+        if kind == "completions":
+            result = fid(*given, preset=preset, **options)  # type: ignore[arg-type]
+        elif kind == "coco":
+            result = coco(*given, **options)
+        elif kind == "davis":
+            result = davis(*given, options["workspace"], device=options["device"], progress=False)
+        elif kind == "knn":
+            del options["protocol"]
+            result = knn(*given, preset=preset, **options)  # type: ignore[arg-type]
+        else:
+            result = probe(*given, preset=unit.task, **options)  # type: ignore[arg-type]
+    except (HeadcamError, OSError) as error:
+        raise UnitError(str(error)) from error
+    write_if_changed(unit.file, json.dumps(asdict(result)).encode())
+
+
+def _state(place: object) -> str:
+    """Of the files in a folder, or of a file. A hub's model counts by its name."""
+    path = Path(str(place))
+    files = sorted(path / name for name in folder_at(path).walk()) if path.is_dir() else [path]
+    return fingerprint(str(place), stamps(files))
+
+
+def _model_state(model: str) -> str:
+    exports = (Path(model, name) for name in ("backbone", "gpt"))
+    return _state(next((folder for folder in exports if folder.is_dir()), model))
+
+
+def run_suite(
+    models: Sequence[Location],
+    tasks: Mapping[str, Location],
+    workspace: Location = "workspace",
+    *,
+    reference: Location | None = None,
+    protocol: Protocol = "validated",
+    inception: Location | None = None,
+    seed: int = 0,
+    device: Device = "auto",
+    engine: EngineName | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> SuiteSummary:
+    """`tasks` gives each task's data. Scores are relative to `reference`, or the first model."""
+    names = list(dict.fromkeys(map(str, [*([reference] if reference else []), *models])))
+    if not (names and tasks):
+        raise UsageError("Give at least one --model, and one --task NAME=DIR.")
+    require_choice("protocol", protocol, get_args(Protocol))
+    for task in tasks:
+        require_choice("task", task, TASKS)
+    data = {
+        task: str(folder_of(place, task.removesuffix("-knn").removesuffix("-completions")))
+        for task, place in tasks.items()
+    }
+    if "imagenet-ood" in data and "imagenet" not in data:
+        raise UsageError("imagenet-ood trains on ImageNet. Add --task imagenet=DIR.")
+    space, on_gpu = Workspace.at(workspace), wants_gpu(device)
+    folder, units = space.root / "evals", {}
+    states = {place: _state(place) for place in data.values()}
+    for name, task in product(names, data):
+        more: dict[str, Any] = {"imagenet": data["imagenet"]} if task == "imagenet-ood" else {}
+        if inception and task.endswith("completions"):
+            more["inception"] = located(str(inception))
+        model, sources = (
+            located(name),
+            [states.get(x) or _state(x) for x in (data[task], *more.values())],
+        )
+        key = fingerprint(versions.EVALUATIONS, _model_state(model), task, sources, protocol, seed)
+        more |= {
+            "workspace": str(space.root),
+            "protocol": protocol,
+            "seed": seed,
+            "progress": False,
+        }
+        more["device"] = "cuda" if on_gpu else "cpu"
+        units[name, task] = _Unit(model, task, data[task], more, folder / "results" / f"{key}.json")
+
+    missing = [unit for unit in units.values() if not unit.file.exists()]
+    stage = Stage(
+        "eval",
+        _evaluate,
+        "evaluations",
+        lambda _: 1,
+        lambda _: 14 * 86_400,
+        needs=Needs(gpus=on_gpu),
+    )
+    inputs = [folder_at(place) for place in data.values()]
+    with (
+        open_job(space, "eval", inputs, engine, workers, progress) as runner,
+        runner.run(stage, missing, len(missing), len(units) - len(missing)) as outcomes,
+    ):
+        failures = [
+            (f"{u.model}, {u.task}", o.reason) for u, o in outcomes if isinstance(o, Failure)
+        ]
+    results = [
+        Result(**json.loads(unit.file.read_bytes()) | {"model": name})
+        for (name, _), unit in units.items()
+        if unit.file.exists()
+    ]
+    files = write_comparison(results, names[0], folder) if results else []
+    return SuiteSummary(results, len(missing) - len(failures), sorted(failures), files)

@@ -1,0 +1,268 @@
+import csv
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+import headcam
+from headcam import HeadcamError, draw_picture, knn, probe, run_suite
+from headcam.evaluation import comparison, fid, ood, readouts
+from headcam.evaluation.datasets import read_splits
+from headcam.evaluation.features import Features
+from headcam.models.backbones import Backbone
+from headcam.schemas.evaluation import Result
+from tests.helpers import cli_json
+from tests.training import logged
+
+
+def touch(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def parts(splits):
+    return [[x.path for x in each] for each in (splits.train, splits.validation, splits.test)]
+
+
+def test_labeled_s_is_thinned_and_neighbours_stay_together(tmp_path):
+    touch(tmp_path, [f"{name}/img_{n}.jpeg" for name in ("ball", "cat") for n in range(160)])
+    numbers = [
+        [
+            sorted({int(p.stem[4:]) for p in part})
+            for part in parts(read_splits(tmp_path, "labeled-s", x, 0))
+        ]
+        for x in ("validated", "paper")
+    ]
+    assert numbers[0] == [list(range(a, b, 10)) for a, b in ((0, 60), (60, 80), (80, 160))]
+    assert min(numbers[1][2]) < 80
+
+
+def test_konkle_and_its_export(tmp_path):
+    sizes = {"apple": 16, "car": 17, "carpet": 16, "rare": 15, "train": 16}
+    touch(
+        tmp_path / "k" / "ObjectCategories",
+        [f"{c}/{n}.JPG" for c in sizes for n in range(sizes[c])],
+    )
+    halves, vehicles = (
+        read_splits(tmp_path / "k", x, "paper", 0) for x in ("konkle", "konkle-vehicles")
+    )
+    train, held, test = map(set, parts(halves))
+    assert (len(halves.classes), len(train | held), len(test), len(train | held | test)) == (
+        4,
+        33,
+        32,
+        65,
+    )
+    assert {path.parent.name for path in parts(vehicles)[2]} == {"car", "train"}
+    assert headcam.export_training_split(tmp_path / "k", tmp_path / "out", "konkle") == 33
+    with pytest.raises(HeadcamError, match="no part of this split"):
+        headcam.export_training_split(tmp_path / "k", tmp_path / "out", "konkle-vehicles")
+
+
+def test_other_layouts(tmp_path):
+    touch(
+        tmp_path / "core",
+        [f"s{s}/o{o}/C_{n}.png" for s in range(1, 12) for o in (1, 2) for n in (0, 1)],
+    )
+    found = [
+        {p.parts[-3] for p in x}
+        for x in parts(read_splits(tmp_path / "core", "core50", "paper", 0))
+    ]
+    assert found == [{f"s{n}" for n in range(a, b)} for a, b in ((1, 6), (6, 7), (7, 12))]
+
+    touch(tmp_path / "in", [f"ILSVRC/Data/CLS-LOC/train/n0000000{n}/a.JPEG" for n in (1, 2)])
+    (tmp_path / "in/LOC_val_solution.csv").write_text(
+        "ImageId,PredictionString\nv7,n00000002 1 2 3 4\n"
+    )
+    touch(tmp_path / "p", ["data_256/a/abbey/1.jpg", "data_256/b/bank/indoor/1.jpg"])
+    (tmp_path / "p/categories_places365.txt").write_text("/a/abbey 0\n/b/bank/indoor 1")
+    (tmp_path / "p/places365_val.txt").write_text("v7.jpg 1\r\n")
+    touch(
+        tmp_path / "e",
+        ["train/0001_a/1.jpg", "train/0002_b/1.jpg", "val/0002_b/v7.jpg", "test/0001_a/x.jpg"],
+    )
+    for name, preset in (("in", "imagenet"), ("p", "places365"), ("e", "ecoset")):
+        splits = read_splits(tmp_path / name, preset, "validated", 0)
+        assert [(x.path.stem, x.label) for x in splits.test] == [("v7", 1)] and len(
+            splits.train
+        ) == 2
+    for name, preset, words in (
+        ("core", "imagenet", "lacks train/ or val/.*train/CLASS/IMAGE"),
+        ("e", "core50", "lacks s1.*s11/o50"),
+        ("nowhere", "konkle", "is no folder.*16 or 17"),
+    ):
+        with pytest.raises(HeadcamError, match=words):
+            read_splits(tmp_path / name, preset, "validated", 0)
+
+
+def test_ood_sets_and_groups(tmp_path):
+    touch(tmp_path, [f"{name}/dnn/session-1/0001_x_dnn_0_oven_00_n1.png" for name in ood.SETS])
+    touch(tmp_path, ["edge/cat/cat1.png"])
+    sets = ood.read_sets(tmp_path)
+    assert len(sets) == 17 and [ood.CLASSES[x.label] for x in sets["edge"]] == ["cat", "oven"]
+    logits = torch.zeros(1, 1000)
+    logits[0, 152:269], logits[0, 499] = 3, 3.5  # every dog, and the cleaver
+    assert ood.CLASSES[ood.grouped(logits).argmax()] == "knife"
+    assert (ood.grouped(50 * torch.eye(1000)).sum(1) > 1e-3).sum() == 207
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_readouts_match_scikit_learn(seed, monkeypatch):
+    torch.manual_seed(seed)
+    monkeypatch.setattr(readouts, "_ROWS", 64)
+    labels = torch.randint(4, (400,))
+    vectors = (torch.randn(4, 12)[labels] / 2 + torch.randn(400, 12)) * (5 * torch.rand(12) + 1) + 3
+    known, asked, place = vectors[:300], vectors[300:], ("cpu", lambda *_: None)
+    plain = (vectors - known.mean(0)) / known.std(0, correction=0)
+    theirs = LogisticRegression(C=1 / (300 * 0.01)).fit(plain[:300], labels[:300])
+    ours = readouts.fit_linear(known, labels[:300], 4, [1, 0.01], 50, *place)(asked)[:, 1]
+    assert ours.softmax(1).numpy() == pytest.approx(theirs.predict_proba(plain[300:]), abs=0.02)
+    theirs = KNeighborsClassifier(10, weights=lambda d: np.exp((1 - d) / 0.07), metric="cosine")
+    ours = readouts.neighbours_guesses(known, labels[:300], asked, [1, 10], *place)[:, 1]
+    assert ours.tolist() == theirs.fit(known, labels[:300]).predict(asked).tolist()
+
+
+@pytest.fixture
+def colours(tmp_path):
+    chance = np.random.default_rng(0)
+    for split, count in (("train", 8), ("test", 4)):
+        for channel, name in enumerate(("red", "$green", "blue")):
+            (folder := tmp_path / "colours" / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = chance.integers(100, size=(40, 50, 3)) + 150 * (np.arange(3) == channel)
+                Image.fromarray(pixels.astype("u1")).save(folder / f"{number}.png")
+    (folder / "cut.jpg").write_bytes(b"\xff\xd8")
+    return tmp_path / "colours"
+
+
+def tiny(folder, seed=0):
+    torch.manual_seed(seed)
+    Backbone("vit_mini", 32).export(folder / "backbone")
+    return folder
+
+
+def test_features_are_kept_for_the_same_weights_and_files_only(colours, tmp_path, monkeypatch):
+    computed, compute = [], Features._compute
+    monkeypatch.setattr(Features, "_compute", lambda *x: computed.append(len(x[1])) or compute(*x))
+
+    def run(task=probe, **options):
+        computed.clear()
+        result = task(model, colours, tmp_path / "w", **options)
+        assert result.details["test_images"] == 12 and result.skipped[0][0].endswith("cut.jpg")
+        return result.scores["top1"], sum(computed)
+
+    model = tiny(tmp_path / "model")
+    assert (run(), run(), run(knn)) == ((1, 37), (1, 0), (1, 0))
+    tiny(model, seed=1)
+    assert run() == (1, 37)
+    before = (swapped := colours / "test/red/0.png").stat()
+    shutil.copyfile(colours / "test/blue/0.png", swapped)
+    os.utime(swapped, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run() == (pytest.approx(11 / 12), 13)
+    assert run(protocol="paper", epochs=2) == (pytest.approx(11 / 12), 2 * 24)
+    assert run(protocol="paper", epochs=3)[1] == 24
+
+
+def test_the_test_split_chooses_nothing(colours, tmp_path):
+    model = tiny(tmp_path / "model")
+    before = probe(model, colours, None)
+    for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
+        (colours / "test" / old).rename(colours / "test" / new)
+    after = probe(model, colours, None)
+    assert after.details == before.details and after.scores["top1"] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("kind", ["cam", "attention", "tsne", "neighbours"])
+def test_pictures(colours, tmp_path, kind):
+    path = draw_picture(kind, tiny(tmp_path / "model"), colours, tmp_path / "x.png", None)
+    assert len(Image.open(path).getcolors(1 << 24)) > 100
+
+
+def test_attention_and_patches_of_both_libraries(tmp_path):
+    from transformers import ViTImageProcessor, ViTMAEConfig, ViTMAEModel
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ViTMAEModel(ViTMAEConfig(image_size=32, patch_size=8, **sizes)).save_pretrained(
+        tmp_path / "hub"
+    )
+    ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "hub")
+    pictures = torch.zeros(1, 3, 24, 48, dtype=torch.uint8)
+    marked = pictures.clone()
+    marked[..., 8:16, 32:40] = torch.randint(256, (3, 8, 8))
+    for model in (tmp_path / "hub", tiny(tmp_path / "ours")):
+        features = Features(model, None, "cpu", False)
+        change = (features.patches(marked) - features.patches(pictures)).norm(dim=1)[0]
+        assert change.shape == (3, 6) and change.argmax() == 1 * 6 + 4
+        attention = features.encoder.attention(marked)
+        assert attention.shape == (1, 3, 6) and 0.5 < attention.sum() < 1
+
+
+def test_the_suite_resumes_and_outlives_a_bad_model(colours, tmp_path):
+    models = [tiny(tmp_path / "a"), tiny(tmp_path / "b", 1), tmp_path / "colours"]
+    arguments = (models, {"folders": colours, "folders-knn": colours}, tmp_path / "w")
+    made = run_suite(*arguments, workers=1, progress=False)
+    assert (made.computed, len(made.failures)) == (4, 2) and "Cannot load" in made.failures[0][1]
+    rows = list(csv.DictReader(Path(made.files[0]).read_text().splitlines()))
+    assert [(r["task"], r["protocol"], r["relative"]) for r in rows] == 2 * [
+        ("folders", "validated", "100.0"), ("folders-knn", "validated", "100.0"),
+    ]  # fmt: skip
+    again = run_suite(models[:2], *arguments[1:], progress=False)
+    assert (again.computed, again.results) == (0, made.results)
+
+
+def test_figure_2_and_table_3(tmp_path):
+    scores = {"dino_s_vitb14": (0.5, 0.4), "dino_s_vitb16": (0.4, 0.4), "mae_s_vitb16": (0.1, 0.2)}
+    results = [
+        Result(m, t, "paper", {"top1": x})
+        for m in scores
+        for t, x in zip("ab", scores[m], strict=True)
+    ]
+    results.append(Result("s_gimel", "konkle-completions", "paper", {"fid": 141.26}))
+    relative = comparison.relative_scores(results, "dino_s_vitb14")
+    assert comparison._by_part(relative, 0) == {"dino": [80, 100], "mae": [20, 50]}
+    assert comparison.mean_and_error([20, 50]) == pytest.approx((35, 15))
+    *_, table = comparison.write_comparison(results, "dino_s_vitb14", tmp_path)
+    assert Path(table).read_text().splitlines() == ["model,konkle fid", "s_gimel,141.3"]
+
+
+def test_other_weights_are_not_called_fid(generative, colours, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # an untrained network of the same form
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        torch.save({}, file := tmp_path / "inception.pth")
+        torch.save(FeatureExtractorInceptionV3("", ["2048"], file).state_dict(), file)
+    first = torch.randn(50, 4)
+    assert fid.frechet_distance(first, first + 3) == pytest.approx(4 * 9)
+    for path in colours.glob("test/*/[1-3].png"):
+        path.unlink()
+    monkeypatch.setattr(
+        fid, "frechet_distance", lambda a, b: float(a.shape == b.shape == (3, 2048))
+    )
+    result = headcam.fid(generative / "gpt", colours, tmp_path / "w", inception=file)
+    assert result.scores == {"frechet_distance": 1} and len(result.skipped) == 1
+
+
+def test_a_knn_probe_during_training(three_sharded, colours, tmp_path):
+    command = ["train", "dino", "--preset", "debug", "--shards", three_sharded.path, "--steps", 5]
+    cli_json(*command, "--knn", colours, "--knn-every", 2, "--out", out := tmp_path / "run")
+    assert [(r["step"], r["knn"]) for r in logged(out) if "knn" in r] == [(2, 1), (4, 1), (5, 1)]
+
+
+@pytest.mark.e2e
+def test_the_probe_of_dinov2_is_near_scikit_learns(real_data, tmp_path):
+    command = [
+        "eval",
+        "probe",
+        "--model",
+        "facebook/dinov2-small",
+        "--data",
+        real_data / "clothing",
+    ]
+    assert cli_json(*command, "-w", tmp_path)["top1"] == pytest.approx(0.892, abs=0.03)

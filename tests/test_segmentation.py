@@ -1,0 +1,123 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+from scipy import ndimage
+from sklearn.metrics import jaccard_score
+
+from bench.evaluation import copied_first_mask, dense_masks
+from headcam import HeadcamError, coco, davis
+from headcam.evaluation import masks
+from headcam.evaluation.coco import VOC_IDS, read_scenes
+from headcam.evaluation.davis import read_mask, score_sequence
+from headcam.evaluation.propagation import propagate
+from headcam.models.backbones import Backbone
+
+
+def blobs(chance, shape=(90, 150)):
+    return ndimage.gaussian_filter(chance.normal(size=shape), 9)
+
+
+def literal_contour_score(found, true):
+    def edge(mask):
+        last, steps = np.array(mask.shape) - 1, ((0, 1), (1, 0), (1, 1))
+        return np.array([
+            at for at in np.ndindex(mask.shape)
+            if any(mask[at] != mask[tuple(np.minimum(np.add(at, x), last))] for x in steps)
+        ])  # fmt: skip
+
+    distances = np.linalg.norm(edge(found)[:, None] - edge(true), axis=-1)
+    reach = math.ceil(0.008 * np.linalg.norm(true.shape))
+    precision, recall = ((distances.min(axis) <= reach).mean() for axis in (1, 0))
+    return 2 * precision * recall / (precision + recall)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_scores_match_independent_ones(seed):
+    chance = np.random.default_rng(seed)
+    field = blobs(chance)
+    true, found = field > 0.01, field + blobs(chance) / 2 > 0.01
+    assert masks.region_score(found, true) == pytest.approx(
+        jaccard_score(true.flat[:], found.flat[:])
+    )
+    assert masks.contour_score(found, true) == pytest.approx(literal_contour_score(found, true))
+    true, found = chance.choice([0, 1, 3, 255], 500), chance.choice([0, 1, 2, 3], 500)
+    wanted = jaccard_score(true[true < 255], found[true < 255], average="macro")
+    assert masks.mean_iou(masks.confusion(found, true, 21)) == pytest.approx(wanted)
+
+
+def test_objects_count_apart_and_void_not_at_all():
+    true = np.zeros((20, 40), np.uint8)
+    true[2:8, 2:8], true[10:14, 20:30], true[:, 35:] = 1, 2, 255
+    found = np.where(true == 255, 1, np.where(true == 2, 0, true))
+    assert score_sequence([found, 0 * found], [true] * 3).tolist() == [[1, 1], [0, 0]]
+
+
+def test_propagation_equals_the_dense_version():
+    torch.manual_seed(0)
+    maps, first = list(torch.randn(10, 6, 17, 35).double()), torch.randint(3, (34, 70))
+    assert torch.stack(list(propagate(maps, first))).equal(torch.stack(dense_masks(maps, first)))
+
+
+@pytest.fixture
+def model(tmp_path):
+    torch.manual_seed(0)
+    Backbone("vit_mini", 32).export(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("palette", [False, True])
+def test_davis_follows_a_moving_square(model, tmp_path, palette):
+    folders = [tmp_path / "DAVIS" / kind / "480p" / "a" for kind in ("JPEGImages", "Annotations")]
+    for number in range(6):
+        mask = np.zeros((64, 128), np.uint8)
+        mask[16:48, 16 * number :][:, :32] = 1
+        image = Image.fromarray(mask * (1 if palette else 255))
+        if palette:
+            image.putpalette([0, 0, 0, 128, 0, 0])
+        picture = Image.fromarray(np.array([(0, 60, 200), (250, 90, 0)], np.uint8)[mask])
+        for folder, each, ending in zip(folders, (picture, image), ("jpg", "png"), strict=True):
+            folder.mkdir(parents=True, exist_ok=True)
+            each.save(folder / f"{number:05d}.{ending}")
+    assert davis(model, tmp_path, None).scores["j"] > 0.9 > 0.3 > copied_first_mask(tmp_path)
+    (folders[1] / "00003.png").unlink()
+    with pytest.raises(HeadcamError, match=r"lacks frames or masks of a.*Annotations/480p"):
+        davis(model, tmp_path, None)
+
+
+@pytest.mark.parametrize(("protocol", "least"), [("validated", 0.85), ("paper", 0.3)])
+def test_coco_finds_coloured_boxes(tmp_path, protocol, least):
+    torch.manual_seed(0)
+    Backbone("resnet_mini", 32).export(tmp_path / "model")
+    (tmp_path / "annotations").mkdir()
+    for split, count in (("train", 5), ("val", 2)):
+        (tmp_path / f"{split}2017").mkdir()
+        content = {"images": [], "annotations": []}
+        for n in range(count):
+            picture, x = Image.new("RGB", (100, 80), "blue"), 10 * n
+            picture.paste("yellow", (x, 0, x + 50, 80))
+            picture.save(tmp_path / f"{split}2017" / f"{n}.png")
+            content["images"].append({"id": n, "file_name": f"{n}.png", "height": 80, "width": 100})
+            outline = {"segmentation": [[x, 0, x + 50, 0, x + 50, 80, x, 80]], "area": 4000}
+            content["annotations"].append({"image_id": n, "category_id": 17, **outline})
+        (tmp_path / "annotations" / f"instances_{split}2017.json").write_text(json.dumps(content))
+    result = coco(tmp_path / "model", tmp_path, tmp_path / "w", protocol=protocol, epochs=3)
+    assert result.scores["miou"] > least and result.protocol == protocol
+
+
+def test_real_masks(real_data):
+    theirs = COCO(real_data / "coco/annotations/instances_val2017.json")
+    for scene, image in zip(
+        read_scenes(real_data / "coco", "val"), theirs.dataset["images"], strict=True
+    ):
+        own = theirs.loadAnns(theirs.getAnnIds(image["id"], VOC_IDS))
+        layers = [theirs.annToMask(x) * (1 + VOC_IDS.index(x["category_id"])) for x in own]
+        layers = np.array(layers).reshape(-1, *scene.size)
+        assert (scene.labels() == np.where((layers > 0).sum(0) > 1, 255, layers.sum(0))).all()
+    new, old = (real_data / x / "Annotations/480p" for x in ("davis2017", "davis2016"))
+    assert np.unique(read_mask(new / "tennis/00000.png")).tolist() == [0, 1, 2, 255]
+    assert np.unique(read_mask(old / "libby/00000.png")).tolist() == [0, 1]
