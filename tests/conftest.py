@@ -30,6 +30,7 @@ settings.load_profile(os.environ.get("HEADCAM_TEST_PROFILE", "quick"))
 for name in ("RAY_ADDRESS", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
     os.environ.pop(name, None)
 os.environ["SVT_LOG"] = "0"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or tests that run alongside starve them
 
 
 @pytest.fixture(scope="session")

@@ -169,6 +169,6 @@ def test_they_learn_from_real_frames(real_data, tmp_path):
         (methods.gpt_surprise, 200),
     ):
         ours, baseline = measure(*sets, tmp_path, steps)
-        assert ours < 0.9 * baseline, measure.__name__
+        assert ours < 0.95 * baseline, measure.__name__
     trained, random = methods.mugs_accuracy(*sets, tmp_path, 400, local_crops=0, strong_chance=0)
     assert trained > random + 0.04

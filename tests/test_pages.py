@@ -78,7 +78,8 @@ def test_the_report_with_2000_videos(browser, family, workspace, monkeypatch):
 
 def test_a_person_flips_a_video_and_saves(browser, tmp_path, workspace):
     write_rooms(videos := tmp_path / "videos", range(10), upright={3})
-    (videos / "Y_20200201_0600_01.mp4").rename(videos / f"Y_20200201_0600_01 {MARKUP}.mp4")
+    marked = f"Y_20200201_0600_01 {MARKUP}.mp4".replace("\\", "")  # which would start a name anew
+    (videos / "Y_20200201_0600_01.mp4").rename(videos / marked)
     shard(videos, workspace, "saycam")
     browser.goto(f"file://{orient(workspace, progress=False).page}")
     labels = browser.locator(".video small").all_text_contents()
