@@ -173,11 +173,12 @@ def test_features_are_kept_for_the_same_weights_and_files_only(colours, tmp_path
 
 def test_the_test_split_chooses_nothing(colours, tmp_path):
     model = tiny(tmp_path / "model")
-    before = probe(model, colours, None)
+    before = cli_json("eval", "probe", "--model", model, "--data", colours, "-w", tmp_path / "w")
     for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
         (colours / "test" / old).rename(colours / "test" / new)
     after = probe(model, colours, None)
-    assert after.details == before.details and after.scores["top1"] == pytest.approx(1 / 3)
+    assert after.details == before["details"]
+    assert (before["top1"], after.scores["top1"]) == (1, pytest.approx(1 / 3))
 
 
 @pytest.mark.parametrize("kind", ["cam", "attention", "tsne", "neighbours"])
@@ -255,7 +256,7 @@ def test_a_knn_probe_during_training(three_sharded, colours, tmp_path):
     assert [(r["step"], r["knn"]) for r in logged(out) if "knn" in r] == [(2, 1), (4, 1), (5, 1)]
 
 
-@pytest.mark.e2e
+@pytest.mark.long
 def test_the_probe_of_dinov2_is_near_scikit_learns(real_data, tmp_path):
     command = [
         "eval",
