@@ -1,6 +1,5 @@
 """A suite's results as a tidy table, and as the paper's Figure 2 and Table 3."""
 
-import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from headcam.schemas.evaluation import Result
-from headcam.storage.atomic import write_if_changed
 from headcam.storage.csv_files import write_csv
+from headcam.storage.figures import write_figure
 
 Relative = dict[tuple[str, str], float]
 _PAPERS_NAME = re.compile(r"(dino|mugs|mae)_(.+)_(vit[sbl]1[46]|resnext50)")
@@ -50,8 +49,7 @@ def write_comparison(results: Sequence[Result], reference: str, folder: Path) ->
     for stale in (figure, distances):
         stale.unlink(missing_ok=True)
     if relative:
-        _figure(relative, reference).savefig(png := io.BytesIO(), format="png", dpi=110)
-        write_if_changed(figure, png.getvalue())
+        write_figure(figure, _figure(relative, reference))
     cells = {
         (r.model, f"{r.task.removesuffix('-completions')} {_main(r)[0]}"): round(_main(r)[1], 1)
         for r in results

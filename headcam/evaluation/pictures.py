@@ -1,6 +1,5 @@
 """`headcam eval picture`: what a backbone looks at, and what it finds alike."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -19,7 +18,7 @@ from headcam.schemas.evaluation import Picture, Preset
 from headcam.schemas.mining import Device
 from headcam.schemas.settings import Location, require_choice
 from headcam.sources.listing import lot
-from headcam.storage.atomic import write_if_changed
+from headcam.storage.figures import write_figure
 
 _ACROSS, _CLASSES, _QUERIES, _NEIGHBOURS, _MOST_LABELS = 8, 4, 6, 10, 100
 Row = tuple[str, torch.Tensor]
@@ -60,8 +59,7 @@ def draw_picture(
         )
     else:
         figure = _sheet(_neighbours(features, splits, shown))
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-    write_if_changed(out, png.getvalue())
+    write_figure(out, figure)
     return str(out)
 
 

@@ -1,12 +1,11 @@
 """Every model's scores in one picture."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headcam.schemas.errors import require_extra
-from headcam.storage.atomic import write_if_changed
+from headcam.storage.figures import write_figure
 from headcam.tasks.baselines import BASELINES
 from headcam.tasks.dealing import grouped
 
@@ -40,5 +39,4 @@ def plot_scores(scores: Sequence["Score"], path: Path) -> None:
     for axes in grid[len(panels) :]:
         axes.remove()
     figure.supxlabel("Accuracy in %, with 95% intervals. The dotted line is chance.", fontsize=10)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-    write_if_changed(path, png.getvalue())
+    write_figure(path, figure)
