@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.io import savemat
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
@@ -89,6 +91,14 @@ def test_other_layouts(tmp_path):
         tmp_path / "e",
         ["train/0001_a/1.jpg", "train/0002_b/1.jpg", "val/0002_b/v7.jpg", "test/0001_a/x.jpg"],
     )
+    touch(tmp_path / "kit", ["ILSVRC2012_img_train/n1/a.JPEG", "ILSVRC2012_img_train/n2/a.JPEG"])
+    touch(tmp_path / "kit", ["ILSVRC2012_img_val/ILSVRC2012_val_00000001.JPEG"])
+    (kit := tmp_path / "kit/ILSVRC2012_devkit_t12/data").mkdir(parents=True)
+    synsets = np.array([(1, "n2"), (2, "n1")], [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+    savemat(kit / "meta.mat", {"synsets": synsets})
+    (kit / "ILSVRC2012_validation_ground_truth.txt").write_text("1\n")
+    (tested,) = read_splits(tmp_path / "kit", "imagenet", "validated", 0).test
+    assert tested.path.exists() and tested.label == 1
     for name, preset in (("in", "imagenet"), ("p", "places365"), ("e", "ecoset")):
         splits = read_splits(tmp_path / name, preset, "validated", 0)
         assert [(x.path.stem, x.label) for x in splits.test] == [("v7", 1)] and len(
@@ -112,6 +122,23 @@ def test_ood_sets_and_groups(tmp_path):
     logits[0, 152:269], logits[0, 499] = 3, 3.5  # every dog, and the cleaver
     assert ood.CLASSES[ood.grouped(logits).argmax()] == "knife"
     assert (ood.grouped(50 * torch.eye(1000)).sum(1) > 1e-3).sum() == 207
+
+
+def test_an_ood_probe_is_the_mean_of_its_sets(tmp_path):
+    def paint(name, colour):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (32, 32), colour).save(tmp_path / name)
+
+    colours = {404: "red", 499: "blue"}  # the airliner and the cleaver
+    for number in range(1000):
+        paint(f"imagenet/train/n{number:08d}/a.png", colours.get(number, "grey"))
+    paint("imagenet/val/n00000000/a.png", "grey")
+    for name in ood.SETS:
+        paint(f"ood/{name}/airplane/a.png", "red")
+        paint(f"ood/{name}/knife/a.png", "red" if name == "edge" else "blue")
+    options = {"dataset": "imagenet-ood", "imagenet": tmp_path / "imagenet"}
+    scores = probe(tiny(tmp_path / "model"), tmp_path / "ood", None, **options).scores
+    assert (scores["top1"], scores["edge"], len(scores)) == (pytest.approx(16.5 / 17), 0.5, 18)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -206,10 +233,11 @@ def test_attention_and_patches_of_both_libraries(tmp_path):
         assert attention.shape == (1, 3, 6) and 0.5 < attention.sum() < 1
 
 
-def test_the_suite_resumes_and_outlives_a_bad_model(colours, tmp_path):
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.long)])
+def test_the_suite_resumes_and_outlives_a_bad_model(colours, tmp_path, engine):
     models = [tiny(tmp_path / "a"), tiny(tmp_path / "b", 1), tmp_path / "colours"]
     arguments = (models, {"folders": colours, "folders-knn": colours}, tmp_path / "w")
-    made = run_suite(*arguments, workers=1, progress=False)
+    made = run_suite(*arguments, engine=engine, workers=1, progress=False)
     assert (made.computed, len(made.failures)) == (4, 2) and "Cannot load" in made.failures[0][1]
     rows = list(csv.DictReader(Path(made.files[0]).read_text().splitlines()))
     assert [(r["task"], r["protocol"], r["relative"]) for r in rows] == 2 * [
@@ -238,7 +266,8 @@ def test_other_weights_are_not_called_fid(generative, colours, tmp_path, monkeyp
     with monkeypatch.context() as patch:  # an untrained network of the same form
         patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
         torch.save({}, file := tmp_path / "inception.pth")
-        torch.save(FeatureExtractorInceptionV3("", ["2048"], file).state_dict(), file)
+        weights = FeatureExtractorInceptionV3("", ["2048"], file).state_dict()
+        torch.save(weights, file, _use_new_zipfile_serialization=False)  # as the real file is
     first = torch.randn(50, 4)
     assert fid.frechet_distance(first, first + 3) == pytest.approx(4 * 9)
     for path in colours.glob("test/*/[1-3].png"):
@@ -248,6 +277,13 @@ def test_other_weights_are_not_called_fid(generative, colours, tmp_path, monkeyp
     )
     result = headcam.fid(generative / "gpt", colours, tmp_path / "w", inception=file)
     assert result.scores == {"frechet_distance": 1} and len(result.skipped) == 1
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(fid.inception_v3, "URL_INCEPTION_V3", file.as_uri())
+    with pytest.raises(HeadcamError, match="invalid hash"):
+        fid.load_inception(None)
+    monkeypatch.setattr(fid, "_STANDARD_SHA256", hashlib.sha256(file.read_bytes()).hexdigest())
+    assert fid.load_inception(None)[1]
 
 
 def test_a_knn_probe_during_training(three_sharded, colours, tmp_path):

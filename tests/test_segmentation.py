@@ -1,5 +1,4 @@
 import json
-import math
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from scipy import ndimage
 from sklearn.metrics import jaccard_score
+from vos_benchmark.evaluator import Evaluator
 
 from bench.evaluation import copied_first_mask, dense_masks
 from headcam import HeadcamError, coco, davis
@@ -22,29 +22,24 @@ def blobs(chance, shape=(90, 150)):
     return ndimage.gaussian_filter(chance.normal(size=shape), 9)
 
 
-def literal_contour_score(found, true):
-    def edge(mask):
-        last, steps = np.array(mask.shape) - 1, ((0, 1), (1, 0), (1, 1))
-        return np.array([
-            at for at in np.ndindex(mask.shape)
-            if any(mask[at] != mask[tuple(np.minimum(np.add(at, x), last))] for x in steps)
-        ])  # fmt: skip
-
-    distances = np.linalg.norm(edge(found)[:, None] - edge(true), axis=-1)
-    reach = math.ceil(0.008 * np.linalg.norm(true.shape))
-    precision, recall = ((distances.min(axis) <= reach).mean() for axis in (1, 0))
-    return 2 * precision * recall / (precision + recall)
+def their_scores(found, true):
+    """J and F for each object, by the code of DAVIS's own evaluation."""
+    evaluator = Evaluator()
+    for pair in zip(found, true, strict=True):
+        evaluator.feed_frame(*pair)
+    j, f = evaluator.conclude()
+    return np.array([(j[n], f[n]) for n in sorted(j)]) / 100
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_scores_match_independent_ones(seed):
     chance = np.random.default_rng(seed)
-    field = blobs(chance)
-    true, found = field > 0.01, field + blobs(chance) / 2 > 0.01
-    assert masks.region_score(found, true) == pytest.approx(
-        jaccard_score(true.flat[:], found.flat[:])
+    fields = [blobs(chance) for _ in range(4)]
+    true, found = (
+        [np.digitize(field + noise * blobs(chance), (0, 0.02)).astype("u1") for field in fields]
+        for noise in (0, 0.5)
     )
-    assert masks.contour_score(found, true) == pytest.approx(literal_contour_score(found, true))
+    assert score_sequence(found[1:], true) == pytest.approx(their_scores(found[1:-1], true[1:-1]))
     true, found = chance.choice([0, 1, 3, 255], 500), chance.choice([0, 1, 2, 3], 500)
     wanted = jaccard_score(true[true < 255], found[true < 255], average="macro")
     assert masks.mean_iou(masks.confusion(found, true, 21)) == pytest.approx(wanted)
@@ -121,3 +116,5 @@ def test_real_masks(real_data):
     new, old = (real_data / x / "Annotations/480p" for x in ("davis2017", "davis2016"))
     assert np.unique(read_mask(new / "tennis/00000.png")).tolist() == [0, 1, 2, 255]
     assert np.unique(read_mask(old / "libby/00000.png")).tolist() == [0, 1]
+    true = list(map(read_mask, sorted(old.glob("libby/*.png"))[:12]))
+    assert score_sequence(true, true) == pytest.approx(their_scores(true[:-2], true[1:-1]))

@@ -12,7 +12,7 @@ from headcam.cli import common
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
 from headcam.cli.jobs import pairs
 from headcam.schemas.errors import require_evaluation
-from headcam.schemas.evaluation import Picture, Preset, Protocol, Result
+from headcam.schemas.evaluation import EvalDataset, Picture, Protocol, Result
 from headcam.schemas.mining import Device
 
 app = typer.Typer(help="Evaluate models as Orhan and Lake (2024) do.", no_args_is_help=True)
@@ -20,7 +20,7 @@ app = typer.Typer(help="Evaluate models as Orhan and Lake (2024) do.", no_args_i
 _MODELS = "A run's folder, a released name, a timm or transformers model, or random:vitb14."
 Model = Annotated[str, Option(help=_MODELS)]
 Data = Annotated[str, Option(metavar="DIR", help="The dataset, as it was downloaded.")]
-PresetOption = Annotated[Preset, Option(help="Which dataset it is.")]
+DatasetOption = Annotated[EvalDataset, Option(help="Which dataset it is.")]
 ProtocolOption = Annotated[
     Protocol, Option(help="paper: augmented, the best test epoch, and Labeled S split by frame.")
 ]
@@ -50,7 +50,7 @@ def probe(
     context: typer.Context,
     model: Model,
     data: Data,
-    preset: PresetOption = "folders",
+    dataset: DatasetOption = "folders",
     protocol: ProtocolOption = "validated",
     imagenet: Annotated[str | None, Option(metavar="DIR", help="For imagenet-ood.")] = None,
     epochs: Annotated[int | None, Option(show_default="50, or the paper's")] = None,
@@ -68,7 +68,7 @@ def knn(
     context: typer.Context,
     model: Model,
     data: Data,
-    preset: PresetOption = "folders",
+    dataset: DatasetOption = "folders",
     seed: Seed = 0,
     device: Device = "auto",
     workspace: WorkspaceOption = "workspace",
@@ -112,7 +112,7 @@ def fid(
     context: typer.Context,
     model: Annotated[str, Option(help="A GPT's run folder, .pt file or released name.")],
     data: Data,
-    preset: PresetOption = "folders",
+    dataset: DatasetOption = "folders",
     protocol: ProtocolOption = "validated",
     inception: Inception = None,
     vqgan: Annotated[str | None, Option(help="For a .pt file that does not tell.")] = None,
@@ -128,7 +128,7 @@ def fid(
 @app.command()
 def split(
     data: Data,
-    preset: PresetOption,
+    dataset: DatasetOption,
     out: Annotated[str, Option(metavar="DIR", help="For the copies.")],
     protocol: ProtocolOption = "validated",
     seed: Seed = 0,
@@ -136,7 +136,7 @@ def split(
 ) -> None:
     """Copy a dataset's training images, to fine-tune on those alone."""
     with clear_errors(as_json):
-        count = headcam.export_training_split(data, out, preset, protocol, seed)
+        count = headcam.export_training_split(data, out, dataset, protocol, seed)
     after = f"Next: headcam train gpt --preset finetune --init RUN --images {short(out)} --out DIR"
     report(as_json, {"images": count}, [f"Copied {count:,} images to {short(out)}.", after])
 
@@ -147,7 +147,7 @@ def picture(
     model: Model,
     data: Data,
     out: Annotated[str | None, Option(metavar="PNG", show_default="KIND.png")] = None,
-    preset: PresetOption = "folders",
+    dataset: DatasetOption = "folders",
     classes: Annotated[str, Option(metavar="NAME,NAME", help="Those to show.")] = "",
     seed: Seed = 0,
     device: Device = "auto",
@@ -164,7 +164,7 @@ def picture(
             data,
             out or f"{kind}.png",
             workspace,
-            preset=preset,
+            dataset=dataset,
             classes=shown,
             seed=seed,
             device=device,

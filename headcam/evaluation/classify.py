@@ -12,7 +12,7 @@ from headcam.evaluation.datasets import Splits, misplaced, read_splits
 from headcam.evaluation.epochs import Scores, best_epoch, zeroed
 from headcam.evaluation.features import Features, stamps
 from headcam.schemas.errors import UsageError
-from headcam.schemas.evaluation import Preset, Protocol, Result
+from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.mining import Device
 from headcam.schemas.settings import Location, require_range, require_seed
 
@@ -24,7 +24,7 @@ def probe(
     data: Location,
     workspace: Location | None = "workspace",
     *,
-    preset: Preset = "folders",
+    dataset: EvalDataset = "folders",
     protocol: Protocol = "validated",
     imagenet: Location | None = None,
     epochs: int | None = None,
@@ -32,18 +32,18 @@ def probe(
     device: Device = "auto",
     progress: bool = True,
 ) -> Result:
-    """A linear probe. `imagenet` is where the preset `imagenet-ood` trains."""
-    is_ood, is_papers = preset == "imagenet-ood", protocol == "paper"
+    """A linear probe. `imagenet` is where the dataset `imagenet-ood` trains."""
+    is_ood, is_papers = dataset == "imagenet-ood", protocol == "paper"
     if is_ood != bool(imagenet):
         raise UsageError(
-            "--preset imagenet-ood and --imagenet DIR, on which it trains, go together."
+            "--dataset imagenet-ood and --imagenet DIR, on which it trains, go together."
         )
-    is_long = is_papers and preset in ("labeled-s", "konkle")
+    is_long = is_papers and dataset in ("labeled-s", "konkle")
     require_range(
         "--epochs", epochs := (300 if is_long else 50) if epochs is None else epochs, 1, 10_000
     )
     sets = ood.read_sets(data) if is_ood else {}
-    splits = classification(imagenet or data, preset, protocol, seed)
+    splits = classification(imagenet or data, dataset, protocol, seed)
     if is_ood and len(splits.classes) != 1000:
         raise misplaced(imagenet, "imagenet", "has not all 1,000 classes")
     features = Features(model, workspace, device, progress)
@@ -53,7 +53,7 @@ def probe(
     else:
         linear, penalty = fitted(features, splits, epochs)
         scores, details = _scores(lambda x: linear(x)[:, 0], tests), {"penalty": penalty}
-    return _result(features, preset, protocol, scores, splits, tests, details)
+    return _result(features, dataset, protocol, scores, splits, tests, details)
 
 
 def knn(
@@ -61,14 +61,14 @@ def knn(
     data: Location,
     workspace: Location | None = "workspace",
     *,
-    preset: Preset = "folders",
+    dataset: EvalDataset = "folders",
     seed: int = 0,
     device: Device = "auto",
     progress: bool = True,
 ) -> Result:
-    if preset == "imagenet-ood":
+    if dataset == "imagenet-ood":
         raise UsageError("imagenet-ood needs a classifier's chances. Use `headcam eval probe`.")
-    splits = classification(data, preset, "validated", seed)
+    splits = classification(data, dataset, "validated", seed)
     features = Features(model, workspace, device, progress)
     (vectors, labels, held), test = _training(features, splits), features.of(splits.test)
     k, place = readouts.NEIGHBOURS[0], (features.device, features.say)
@@ -81,15 +81,15 @@ def knn(
         readouts.neighbours_guesses(vectors, labels, test[0], [k], *place), test[1]
     )
     return _result(
-        features, f"{preset}-knn", "validated", {"top1": top1.item()}, splits, {"": test}, {"k": k}
+        features, f"{dataset}-knn", "validated", {"top1": top1.item()}, splits, {"": test}, {"k": k}
     )
 
 
-def classification(data: Location, preset: Preset, protocol: Protocol, seed: int) -> Splits:
+def classification(data: Location, dataset: EvalDataset, protocol: Protocol, seed: int) -> Splits:
     require_seed(seed)
-    if preset == "konkle-vehicles":
+    if dataset == "konkle-vehicles":
         raise UsageError("konkle-vehicles tests on classes that it never trains on. It is for FID.")
-    return read_splits(data, preset, protocol, seed)
+    return read_splits(data, dataset, protocol, seed)
 
 
 def _training(features: Features, splits: Splits) -> tuple[torch.Tensor, torch.Tensor, int]:

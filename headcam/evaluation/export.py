@@ -1,19 +1,23 @@
-"""`headcam eval split`: a preset's training images, so that fine-tuning never sees the test's."""
+"""`headcam eval split`: a dataset's training images, so that fine-tuning never sees the test's."""
 
 from pathlib import Path
 
 from headcam.evaluation.datasets import images_below, read_splits
 from headcam.schemas.errors import HeadcamError
-from headcam.schemas.evaluation import Preset, Protocol
+from headcam.schemas.evaluation import EvalDataset, Protocol
 from headcam.schemas.settings import Location
 from headcam.storage.atomic import write_if_changed
 
 
 def export_training_split(
-    data: Location, out: Location, preset: Preset, protocol: Protocol = "validated", seed: int = 0
+    data: Location,
+    out: Location,
+    dataset: EvalDataset,
+    protocol: Protocol = "validated",
+    seed: int = 0,
 ) -> int:
     """The number of images that are now in class folders below `out`."""
-    splits, out = read_splits(data, preset, protocol, seed), Path(out).expanduser()
+    splits, out = read_splits(data, dataset, protocol, seed), Path(out).expanduser()
     copies = {
         out / splits.classes[label] / f"{number:07d}{path.suffix}": path
         for number, (path, label) in enumerate(splits.train + splits.validation)

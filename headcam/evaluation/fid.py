@@ -14,31 +14,35 @@ from headcam.evaluation.features import Reader, as_tensor
 from headcam.generation.complete import complete
 from headcam.models.model_files import misfit, read_pickled
 from headcam.schemas.errors import HeadcamError
-from headcam.schemas.evaluation import Preset, Protocol, Result
+from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.mining import Device
 from headcam.schemas.settings import Location
+from headcam.storage.folders import read_file
 from headcam.storage.workspace import Workspace
 
-_STANDARD_SHA256 = "6726825d"  # its start, as torch.hub has it in the file's name
+_STANDARD_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 
 
-def load_inception(file: Location | None) -> tuple[Any, bool]:
-    """The network, and whether it has the standard weights."""
+def _downloaded() -> Path:
+    """Where torch-fidelity itself would keep the weights."""
     url = inception_v3.URL_INCEPTION_V3
-    if file:
-        with Path(file).expanduser().open("rb") as opened:
-            is_standard = (
-                hashlib.file_digest(opened, "sha256").hexdigest().startswith(_STANDARD_SHA256)
-            )
-        weights = read_pickled(Path(file).expanduser())
-    else:
+    if not (path := Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            weights, is_standard = torch.hub.load_state_dict_from_url(url, weights_only=True), True
+            torch.hub.download_url_to_file(url, str(path), _STANDARD_SHA256)
         except (OSError, RuntimeError) as error:
             raise HeadcamError(
                 f"Cannot get {url}: {error}. Download it, and give --inception."
             ) from error
+    return path
+
+
+def load_inception(file: Location | None) -> tuple[Any, bool]:
+    """The network, and whether it has the standard weights."""
+    file = Path(file).expanduser() if file else _downloaded()
+    is_standard = hashlib.sha256(read_file(file, 1 << 28)).hexdigest() == _STANDARD_SHA256
+    weights = read_pickled(file)
     # The library would unpickle a file without restriction, so it gets one of our own making.
     with tempfile.NamedTemporaryFile() as plain:
         torch.save(weights, plain.name)
@@ -58,7 +62,7 @@ def fid(
     data: Location,
     workspace: Location = "workspace",
     *,
-    preset: Preset = "folders",
+    dataset: EvalDataset = "folders",
     protocol: Protocol = "validated",
     inception: Location | None = None,
     vqgan: Location | None = None,
@@ -67,9 +71,9 @@ def fid(
     progress: bool = True,
 ) -> Result:
     """One exact sample for each test image. With other Inception weights, it is not called FID."""
-    splits, reader = read_splits(data, preset, protocol, seed), Reader(None, device, progress)
+    splits, reader = read_splits(data, dataset, protocol, seed), Reader(None, device, progress)
     (network, is_standard), paths = load_inception(inception), [x.path for x in splits.test]
-    name = fingerprint(str(model), str(data), preset, protocol, seed)[:12]
+    name = fingerprint(str(model), str(data), dataset, protocol, seed)[:12]
     out = Workspace.at(workspace).root / "evals" / "completions" / name
     made = complete(
         model,
@@ -96,4 +100,4 @@ def fid(
         "fid" if is_standard else "frechet_distance": frechet_distance(features(0), features(1))
     }
     details = {"test_images": made.images, "figure": made.figure}
-    return Result(str(model), f"{preset}-completions", protocol, score, details, made.skipped)
+    return Result(str(model), f"{dataset}-completions", protocol, score, details, made.skipped)

@@ -14,7 +14,7 @@ from headcam.evaluation.classify import classification, fitted
 from headcam.evaluation.datasets import Example, Splits
 from headcam.evaluation.features import Features, centre
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.evaluation import Picture, Preset
+from headcam.schemas.evaluation import EvalDataset, Picture
 from headcam.schemas.mining import Device
 from headcam.schemas.settings import Location, require_choice
 from headcam.sources.listing import lot
@@ -31,7 +31,7 @@ def draw_picture(
     out: Location,
     workspace: Location | None = "workspace",
     *,
-    preset: Preset = "folders",
+    dataset: EvalDataset = "folders",
     classes: Sequence[str] = (),
     seed: int = 0,
     device: Device = "auto",
@@ -41,7 +41,7 @@ def draw_picture(
     require_choice("picture", kind, get_args(Picture))
     if (out := Path(out).expanduser().absolute()).suffix.lower() != ".png":
         raise UsageError(f"--out is {out.name}. Give a name that ends in .png.")
-    splits = classification(data, preset, "validated", seed)
+    splits = classification(data, dataset, "validated", seed)
     for name in classes:
         require_choice("class", name, splits.classes)
     shown = [x for x in splits.test if not classes or splits.classes[x.label] in classes]

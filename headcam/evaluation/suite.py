@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
@@ -17,10 +18,11 @@ from headcam.evaluation.fid import fid
 from headcam.jobs.job import open_job
 from headcam.jobs.local import wants_gpu
 from headcam.jobs.stage import Failure, Needs, Stage, UnitError
+from headcam.models.pretrained import Encoder
 from headcam.models.weights import located
 from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.evaluation import Preset, Protocol, Result
+from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.mining import Device
 from headcam.schemas.settings import EngineName, Location, require_choice
@@ -28,7 +30,7 @@ from headcam.storage.atomic import write_if_changed
 from headcam.storage.folders import folder_at
 from headcam.storage.workspace import Workspace
 
-_PROBED = [name for name in get_args(Preset) if name != "konkle-vehicles"]
+_PROBED = [name for name in get_args(EvalDataset) if name != "konkle-vehicles"]
 TASKS = (
     *_PROBED,
     *(f"{name}-knn" for name in _PROBED if name != "imagenet-ood"),
@@ -56,32 +58,36 @@ class _Unit(NamedTuple):
 
 def _evaluate(unit: _Unit) -> None:
     given, options = (unit.model, unit.data), dict(unit.options)
-    preset, _, kind = unit.task.rpartition("-")
+    dataset, _, kind = unit.task.rpartition("-")
     try:
         if kind == "completions":
-            result = fid(*given, preset=preset, **options)  # type: ignore[arg-type]
+            result = fid(*given, dataset=dataset, **options)  # type: ignore[arg-type]
         elif kind == "coco":
             result = coco(*given, **options)
         elif kind == "davis":
             result = davis(*given, options["workspace"], device=options["device"], progress=False)
         elif kind == "knn":
             del options["protocol"]
-            result = knn(*given, preset=preset, **options)  # type: ignore[arg-type]
+            result = knn(*given, dataset=dataset, **options)  # type: ignore[arg-type]
         else:
-            result = probe(*given, preset=unit.task, **options)  # type: ignore[arg-type]
+            result = probe(*given, dataset=unit.task, **options)  # type: ignore[arg-type]
     except (HeadcamError, OSError) as error:
         raise UnitError(str(error)) from error
     write_if_changed(unit.file, json.dumps(asdict(result)).encode())
 
 
 def _state(place: object) -> str:
-    """Of the files in a folder, or of a file. A hub's model counts by its name."""
+    """Of the files in a folder, or of a file."""
     path = Path(str(place))
     files = sorted(path / name for name in folder_at(path).walk()) if path.is_dir() else [path]
     return fingerprint(str(place), stamps(files))
 
 
 def _model_state(model: str) -> str:
+    """A hub's backbone counts by its weights. Loading it here also downloads it just once."""
+    if not Path(model).exists():
+        with suppress(HeadcamError):  # a GPT, or a mistake that its units will report
+            return Encoder(model).identity()
     exports = (Path(model, name) for name in ("backbone", "gpt"))
     return _state(next((folder for folder in exports if folder.is_dir()), model))
 
@@ -116,6 +122,7 @@ def run_suite(
     space, on_gpu = Workspace.at(workspace), wants_gpu(device)
     folder, units = space.root / "evals", {}
     states = {place: _state(place) for place in data.values()}
+    weights = {name: _model_state(located(name)) for name in names}
     for name, task in product(names, data):
         more: dict[str, Any] = {"imagenet": data["imagenet"]} if task == "imagenet-ood" else {}
         if inception and task.endswith("completions"):
@@ -124,7 +131,7 @@ def run_suite(
             located(name),
             [states.get(x) or _state(x) for x in (data[task], *more.values())],
         )
-        key = fingerprint(versions.EVALUATIONS, _model_state(model), task, sources, protocol, seed)
+        key = fingerprint(versions.EVALUATIONS, weights[name], task, sources, protocol, seed)
         more |= {
             "workspace": str(space.root),
             "protocol": protocol,

@@ -1,7 +1,7 @@
 """Models on disk: folders that we write, and checkpoints that others pickled."""
 
 import json
-import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,13 @@ class _Inert:
 def read_pickled(file: Path, *sections: str) -> Weights:
     """The tensors under the first of `sections` that the checkpoint has; without any, all."""
     try:
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        is_zip = zipfile.is_zipfile(file)  # FID's Inception is older than that format
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
         # One class for each name: torch keeps them by their identity.
         stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), name) for name in named]
         with torch.serialization.safe_globals(stand_ins):
-            state = torch.load(file, "cpu", weights_only=True, mmap=True)
-    except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            state = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # an unpickler can raise anything at all
         raise HeadcamError(
             f"{file} is damaged, or holds more than weights and settings. Download it again."
         ) from error

@@ -12,9 +12,9 @@ from torch import nn
 
 from headcam import privacy
 from headcam.models.backbones import Backbone
-from headcam.models.model_files import hash_of
+from headcam.models.model_files import WEIGHTS, hash_of
 from headcam.models.released import is_released_backbone, load_released
-from headcam.models.weights import from_hub
+from headcam.models.weights import from_hub, hub_file
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.images import MEAN, STD
 
@@ -127,17 +127,25 @@ def _from_timm(name: str) -> tuple[Any, int, Any, Any]:
     address = f"local-dir:{name}" if Path(name).is_dir() else name.removeprefix("timm/")
     is_vit = timm.models.is_model_in_modules(address, ["vision_transformer", "deit"])
     try:
-        net: Any = (
-            load_released(name)
-            if is_released_backbone(name)
-            else timm.create_model(address, True, num_classes=0, dynamic_img_size=is_vit or None)
-        )
+        if is_released_backbone(name):
+            net: Any = load_released(name)
+        else:
+            options = {"dynamic_img_size": is_vit or None, **_weights_at_hand(address)}
+            net = timm.create_model(address, True, num_classes=0, **options)
     except (OSError, RuntimeError, ValueError) as error:
         raise HeadcamError(
             f"Cannot load {name}: {str(error).splitlines()[0][:300]} {_CURE}"
         ) from error
     config = net.pretrained_cfg
     return net, config["input_size"][-1], config["mean"], config["std"]
+
+
+def _weights_at_hand(address: str) -> dict[str, Any]:
+    """Left to itself, timm calls the hub even for weights that it has downloaded."""
+    repository = timm.is_model(address) and timm.get_pretrained_cfg_value(address, "hf_hub_id")
+    if not repository:
+        return {}
+    return {"pretrained_cfg_overlay": {"file": str(hub_file(repository, WEIGHTS, _CURE))}}
 
 
 def _load(hub: Any, name: str, options: dict[str, Any]) -> tuple[Any, int, Any, Any]:

@@ -1,7 +1,6 @@
 """Which recordings, and which stretches of them, a view takes. Only the catalog is read."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from headcam.shards.chance import seed_of
 from headcam.sources.days import day_of, split_days
 from headcam.sources.exclusions import Finder, read_exclusions, unknown
 from headcam.sources.find import in_subset_order
+from headcam.sources.listing import natural
 from headcam.storage.catalog import read_catalog
 from headcam.storage.withdrawals import WHOLE, Withdrawals, key_of
 from headcam.storage.workspace import Workspace
@@ -44,10 +44,9 @@ def _frames(parts: Iterable[Part]) -> int:
 
 
 def seen_order(video: Video) -> tuple[object, ...]:
-    """Child by child, by age, and then by name, with part 9 before part 10."""
+    """Child by child, by age, and then by name."""
     recording = video.recording
-    pieces = re.split(r"(\d+)", recording.identity.lower())
-    name = [int(piece) if number % 2 else piece for number, piece in enumerate(pieces)]
+    name = natural(recording.identity.lower())
     return recording.subject or "", recording.age_days or 0, name, video.probe.content_id
 
 

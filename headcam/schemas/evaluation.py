@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Preset = Literal[
+EvalDataset = Literal[
     "folders", "labeled-s", "konkle", "konkle-vehicles", "core50",
     "imagenet", "imagenet-ood", "ecoset", "places365"
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """The files below a folder of videos, and what a dataset makes of them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -85,6 +86,11 @@ def name_problem(path: str) -> Problem | None:
 def stem(path: str) -> str:
     name = PurePosixPath(path.replace("\\", "/")).name
     return name.rpartition(".")[0] if name.lower().endswith(VIDEO_SUFFIXES) else name
+
+
+def natural(name: str) -> list[str | int]:
+    """A key that sorts part 9 before part 10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def lot(seed: int, name: str) -> str:
