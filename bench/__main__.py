@@ -12,8 +12,8 @@ from bench.measure import machine
 from bench.peers import PEERS
 
 SUITES = (
-    *("shards", "memory", "jobs", "views", "orientation", "stream", "training", "learning"),
-    *("methods", "generation", "evaluation", "mining", "labels", "tasks", "vlm"),
+    *("shards", "commands", "memory", "jobs", "views", "orientation", "stream", "training"),
+    *("learning", "methods", "generation", "evaluation", "mining", "labels", "tasks", "vlm"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)

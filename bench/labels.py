@@ -5,36 +5,21 @@ import time
 from pathlib import Path
 
 from bench.measure import HEADCAM, print_table, seconds
+from bench.workspaces import made_up_clip
 from headcam import StudioSettings
 from headcam.annotation.page import label_config, task_for
 from headcam.annotation.server import OwnServer
 from headcam.annotation.store import read_labels
 from headcam.annotation.studio import own_studio
-from headcam.schemas.clips import Clip, Sighting
+from headcam.schemas.clips import Clip
 from headcam.storage.clips import write_clips
 from headcam.storage.workspace import Workspace
 
 
 def made_up_clips(space: Workspace, count: int) -> list[Clip]:
-    """With a usual track. Their videos are empty files, which no push opens."""
-    track = tuple(Sighting(t, 0.1 * t, 0.2, 0.3 + 0.1 * t, 0.6) for t in (n / 5 for n in range(15)))
-    answers = {"suggested_camera_stability": "Stable", "suggested_scene_visibility": "Good"}
-    answers |= {"suggested_occlusion_type": "Fully Occluded", "direction": "right", "track": track}
+    """Their videos are empty files, which no push opens."""
     clips = [
-        Clip(
-            f"c{n:015x}",
-            "a.mp4",
-            "ball",
-            0,
-            4.5,
-            3,
-            "exit",
-            verified=True,
-            fps=30,
-            score=1 - n / count,
-            **answers,
-        )
-        for n in range(count)
+        made_up_clip(0, "right", clip_id=f"c{n:015x}", score=1 - n / count) for n in range(count)
     ]
     space.clip_videos.mkdir(parents=True, exist_ok=True)
     for clip in clips:

@@ -22,10 +22,10 @@ def seconds(command, **options) -> float:
     return time.perf_counter() - started
 
 
-def peak_megabytes(command) -> tuple[float, float]:
+def peak_megabytes(command, **options) -> tuple[float, float]:
     """The peak resident memory of the command's own process, and of its largest child."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process, peaks = psutil.Popen(list(map(str, command)), **quiet), {}
+    process, peaks = psutil.Popen(list(map(str, command)), **quiet, **options), {}
     while process.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
             for member in (process, *process.children()):

@@ -7,13 +7,13 @@ The frames are made of real ones. Detections and labels are made up and stored b
 import json
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import simplejpeg
 
 from bench.measure import HEADCAM, peak_megabytes, print_table, seconds
+from bench.workspaces import made_up_clip
 from headcam import FrameSettings, ShardSet, Source, make_shards
 from headcam.annotation.store import merge_labels
 from headcam.mining.detections import note_detector
@@ -21,7 +21,6 @@ from headcam.mining.words import toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.pipelines.extract import plan_pieces
 from headcam.pipelines.footage import stored_footage
-from headcam.schemas.clips import Clip, Sighting
 from headcam.schemas.labels import DIRECTIONS, Label
 from headcam.schemas.quality import Quality
 from headcam.schemas.videos import Probe, Recording, Span, Video
@@ -66,10 +65,8 @@ def make_workspace(space: Workspace, frames: ShardSet, videos: int) -> None:
                 writer.add_frame(frame / 5, next(pictures), Quality(128, 50, 0.3, False))
             writer.end_piece(piece.name, probe.content_id, [])
         for start_s in range(0, _FRAMES // 5, _CLIP_FRAMES // 5):
-            track = tuple(Sighting(start_s + n / 5, 0.3, 0.3, 0.6, 0.6) for n in range(15))
-            times, way = (start_s, start_s + 4.4, start_s + 3), DIRECTIONS[random.integers(8)]
-            clip = Clip(f"c{len(clips):015x}", "", "ball", *times, "exit", way, True, track=track)
-            clips.append(replace(clip, content_id=probe.content_id))
+            way, name = DIRECTIONS[random.integers(8)], f"c{len(clips):015x}"
+            clips.append(made_up_clip(start_s, way, clip_id=name, content_id=probe.content_id))
     catalog.save()
     write_clips(space.known_clips, clips)
     good = ("submitted", "Stable", "Fully Occluded", "Good")

@@ -1,50 +1,19 @@
-"""Packing beside copying and decoding, the cost of the quality measures, and a large report."""
+"""Packing beside copying and decoding, and the cost of the quality measures."""
 
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from bench.inputs import make_input
 from bench.measure import HEADCAM, peak_megabytes, print_table, seconds
+from bench.workspaces import made_up_workspace
 from headcam import FrameSettings, ShardSet
-from headcam.pipelines.extract import plan_pieces
 from headcam.pipelines.footage import stored_footage
-from headcam.schemas.quality import Quality
-from headcam.schemas.videos import Probe, Recording, Span, Video
-from headcam.storage.catalog import Catalog
-from headcam.storage.frame_store import FrameStore
+from headcam.schemas.videos import Recording, Video
 from headcam.storage.workspace import Workspace
 from headcam.video import frames
 from headcam.video.probe import probe_video
 from headcam.video.quality import Meter
-
-_FRAMES_IN_A_PIECE = 300
-
-
-def made_up_workspace(folder: Path, jpgs: list[bytes], videos: int, pieces: int) -> None:
-    """SAYCam's shape: minute-long pieces of recordings on many days."""
-    shutil.rmtree(folder, ignore_errors=True)
-    space, random = Workspace.at(folder), np.random.default_rng(0)
-    store, catalog = FrameStore(space), Catalog(space, "/", None)
-    spans = tuple(Span(n, n + 1, None, 60.0 * n, 60.0 * n + 60, 1800, 0) for n in range(pieces))
-    probe = Probe("", codec="h264", width=640, height=480, duration_s=60.0 * pieces, spans=spans)
-    for number in range(videos):
-        name, child, age_days = f"{number:04d}", "SAY"[number % 3], 180 + number * 760 // videos
-        recording = Recording(f"{child}_{name}.mp4", "saycam", name, child, age_days, turned=True)
-        video = Video(recording, replace(probe, content_id=random.bytes(16).hex()))
-        catalog.put(video, None)
-        for piece in plan_pieces([video], FrameSettings()):
-            quality = Quality(int(random.integers(200)), 40, random.uniform(0.1, 0.5), False)
-            with store.new_unit([piece.name]) as writer:
-                for frame in range(_FRAMES_IN_A_PIECE):
-                    jpg = jpgs[(number * 31 + frame) % len(jpgs)]
-                    writer.add_frame(piece.span.start_s + frame / 5, jpg, quality)
-                writer.end_piece(piece.name, video.probe.content_id, [])
-    catalog.save()
-    store.pieces()
 
 
 def measuring_share(videos: list[Path]) -> float:
@@ -121,13 +90,4 @@ def run(footage: Path, cache: Path) -> None:
     ]
     print_table("Quality measures", ["Input", "Added to extraction"], shares)
 
-    made_up_workspace(out, jpgs, 2000, 1)
-    first_s, again_s = (seconds([*HEADCAM, "report", "-w", out]) for _ in range(2))
-    size = f"{(out / 'report.html').stat().st_size / 1e6:.0f} MB"
-    print_table(
-        "Report",
-        ["Videos", "First", "Again", "Page"],
-        [["2,000", f"{first_s:.1f} s", f"{again_s:.1f} s", size]],
-    )
-    shutil.copy(out / "report.html", cache)
     shutil.rmtree(out)

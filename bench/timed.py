@@ -1,0 +1,31 @@
+"""Run a headcam command, and note the time that it spends in the Python calls behind it."""
+
+import inspect
+import sys
+import time
+from pathlib import Path
+
+import headcam
+from headcam.cli.main import main
+
+spent_s, load = 0.0, headcam.__getattr__
+
+
+def timed(name: str):
+    def call(*arguments, **options):
+        global spent_s
+        started = time.perf_counter()
+        try:
+            return found(*arguments, **options)
+        finally:
+            spent_s += time.perf_counter() - started
+
+    return call if inspect.isfunction(found := load(name)) else found
+
+
+if __name__ == "__main__":
+    headcam.__getattr__, note = timed, Path(sys.argv.pop(1))
+    try:
+        main()
+    finally:
+        note.write_text(str(spent_s))
