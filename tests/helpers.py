@@ -2,6 +2,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from headcam.video.frames import SpanFrames
 from headcam.video.probe import probe_video
 
 HEADCAM = [sys.executable, "-m", "headcam"]
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def probed(path, **recording):
@@ -124,6 +126,24 @@ def require_programs(*names):
     if absent := [name for name in names if not shutil.which(name)]:
         reason = f"needs {', '.join(absent)}; `make test-e2e` or `test-long` installs them"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+
+
+def run_on_loopback_alone(command, folder, **variables):
+    """In a namespace without a network. Fails if any process so much as tries another address."""
+    require_programs("unshare", "ip", "strace")
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", folder / "trace"]
+    trace += ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-e", "signal=none"]
+    # A proxy on loopback would hide where a request is going.
+    direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    subprocess.run(
+        [*LOOPBACK_ONLY, *trace, *command], check=True, cwd=folder, env=direct | variables
+    )
+    pattern = r'(\w+)\(.*?sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([\d.:a-f]+)"'
+    calls = re.findall(pattern, (folder / "trace").read_text())
+    assert sum(call == "connect" for call, _, _ in calls) > 10
+    outbound = {(address, port) for call, port, address in calls if call != "bind"}
+    assert {address for address, _ in outbound} <= {"127.0.0.1", "::1"}
+    assert "53" not in {port for _, port in outbound}, "a name was looked up"
 
 
 def cli_json(*arguments, **options):

@@ -45,6 +45,8 @@ def honest_reply(body):
 
 
 class ScriptedServer:
+    files_are_gone = False
+
     def __init__(self):
         self.fault = lambda body, number: None
         """Gives a completion, a (status, JSON) pair, or None for an honest reply."""
@@ -104,7 +106,7 @@ class ScriptedServer:
                 )
                 (file,) = (part for part in form.walk() if part.get_filename())
                 return 200, {"id": self._add_file(file.get_payload(decode=True))}
-            case "GET", ["files", name, "content"]:
+            case "GET", ["files", name, "content"] if not self.files_are_gone:
                 return 200, self.files[name]
             case "DELETE", ["files", name]:
                 self.files[name] = None

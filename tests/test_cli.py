@@ -76,5 +76,5 @@ def test_demo(tmp_path):
     for video in frames.videos:  # the walls are light and the floor is dark
         picture = rgb(frames.at(video, 0).jpg)
         assert picture[:40].mean() > picture[-40:].mean() + 30
-    for suggestion in output.partition("Try next:\n")[2].splitlines()[:2]:
+    for suggestion in output.partition("Things to try:\n")[2].splitlines()[:2]:
         subprocess.run(suggestion, shell=True, check=True, cwd=tmp_path)

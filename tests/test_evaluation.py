@@ -11,7 +11,6 @@ from PIL import Image
 from scipy.io import savemat
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
-from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
 import headcam
 from headcam import HeadcamError, draw_picture, knn, probe, run_suite
@@ -21,6 +20,7 @@ from headcam.evaluation.features import Features
 from headcam.models.backbones import Backbone
 from headcam.schemas.evaluation import Result
 from tests.helpers import cli_json
+from tests.small_datasets import write_classes, write_untrained_inception
 from tests.training import logged
 
 
@@ -159,14 +159,9 @@ def test_readouts_match_scikit_learn(seed, monkeypatch):
 
 @pytest.fixture
 def colours(tmp_path):
-    chance = np.random.default_rng(0)
     for split, count in (("train", 8), ("test", 4)):
-        for channel, name in enumerate(("red", "$green", "blue")):
-            (folder := tmp_path / "colours" / split / name).mkdir(parents=True)
-            for number in range(count):
-                pixels = chance.integers(100, size=(40, 50, 3)) + 150 * (np.arange(3) == channel)
-                Image.fromarray(pixels.astype("u1")).save(folder / f"{number}.png")
-    (folder / "cut.jpg").write_bytes(b"\xff\xd8")
+        write_classes(tmp_path / "colours" / split, ("red", "$green", "blue"), count)
+    (tmp_path / "colours/test/blue/cut.jpg").write_bytes(b"\xff\xd8")
     return tmp_path / "colours"
 
 
@@ -263,11 +258,7 @@ def test_figure_2_and_table_3(tmp_path):
 
 
 def test_other_weights_are_not_called_fid(generative, colours, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:  # an untrained network of the same form
-        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
-        torch.save({}, file := tmp_path / "inception.pth")
-        weights = FeatureExtractorInceptionV3("", ["2048"], file).state_dict()
-        torch.save(weights, file, _use_new_zipfile_serialization=False)  # as the real file is
+    write_untrained_inception(file := tmp_path / "inception.pth")
     first = torch.randn(50, 4)
     assert fid.frechet_distance(first, first + 3) == pytest.approx(4 * 9)
     for path in colours.glob("test/*/[1-3].png"):

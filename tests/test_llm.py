@@ -223,6 +223,16 @@ def test_a_batch_is_collected_after_a_restart(ask, server, monkeypatch):
     assert (len(server.batches), len(server.chats)) == (1, 5)
 
 
+def test_a_batch_whose_files_have_expired_blocks_no_later_run(ask, server, monkeypatch):
+    server.files_are_gone = True
+    with pytest.raises(HeadcamError, match="404"):
+        ask(5, batch=True)
+    monkeypatch.setattr(llm_batch, "_FILES_LAST_S", 0)
+    llm_batch.Batches(ask.llm, print).collect()
+    server.files_are_gone = False
+    assert ask(5, batch=True) == list(range(5)) and len(server.batches) == 2
+
+
 def test_a_malformed_line_of_a_batch_is_asked_again(ask, server):
     server.fault = lambda body, number: number == 1 and {"choices": []}
     assert ask(3, batch=True) == list(range(3)) and len(server.chats) == 4

@@ -16,10 +16,18 @@ from headcam.jobs import ray_node
 from headcam.jobs.ray_node import RayNode
 from headcam.jobs.runner import Runner
 from headcam.storage.folders import LocalFolder
-from tests.helpers import HEADCAM, Job, cli, digests, require_programs, survivors, wait_for
+from tests.helpers import (
+    HEADCAM,
+    LOOPBACK_ONLY,
+    Job,
+    cli,
+    digests,
+    require_programs,
+    run_on_loopback_alone,
+    survivors,
+    wait_for,
+)
 from tests.test_runner import run, stage
-
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def test_ray_gives_the_bytes_of_the_local_engine(heavy, workspace, tmp_path):
@@ -97,18 +105,9 @@ def test_gpus_are_shared_out_in_the_callers_own_session(tmp_path):
 
 @pytest.mark.e2e
 def test_a_default_run_tries_no_address_but_loopback(heavy, workspace, tmp_path):
-    require_programs("unshare", "ip", "strace")
-    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "trace"]
-    trace += ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-e", "signal=none"]
     command = [*HEADCAM, *heavy.arguments(workspace, "--engine", "ray")]
-    subprocess.run([*LOOPBACK_ONLY, *trace, *command], check=True)
+    run_on_loopback_alone(command, tmp_path)
     assert heavy.is_right(workspace)
-    pattern = r'(\w+)\(.*?sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([\d.:a-f]+)"'
-    calls = re.findall(pattern, (tmp_path / "trace").read_text())
-    assert sum(call == "connect" for call, _, _ in calls) > 10
-    outbound = {(address, port) for call, port, address in calls if call != "bind"}
-    assert {address for address, _ in outbound} <= {"127.0.0.1", "::1"}
-    assert "53" not in {port for _, port in outbound}, "a name was looked up"
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def test_from_s3_to_s3(s3, heavy, workspace, tmp_path, engine):
     streams = (FrameStream(s, 96, start_step=9, stop_step=40) for s in (remote, local))
     assert list(DataLoader(next(streams), batch_size=None, num_workers=2)) == list(next(streams))
     assert list(FrameStream(remote, 96, stop_step=20)) == list(FrameStream(local, 96, stop_step=20))
-    verdict = cli_json("verify", f"{out}/saycam", "--source", "s3://lab/videos", "--samples", 6)
+    verdict = cli_json("verify", f"{out}/saycam", "--source", "s3://lab/videos", "--count", 6)
     assert (verdict["ok"], verdict["compared_with_source"]) == (True, 6)
 
 

@@ -1,9 +1,6 @@
-import json
-
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from pycocotools.coco import COCO
 from scipy import ndimage
 from sklearn.metrics import jaccard_score
@@ -16,6 +13,7 @@ from headcam.evaluation.coco import VOC_IDS, read_scenes
 from headcam.evaluation.davis import read_mask, score_sequence
 from headcam.evaluation.propagation import propagate
 from headcam.models.backbones import Backbone
+from tests.small_datasets import write_coco_masks, write_davis
 
 
 def blobs(chance, shape=(90, 150)):
@@ -67,19 +65,9 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("palette", [False, True])
 def test_davis_follows_a_moving_square(model, tmp_path, palette):
-    folders = [tmp_path / "DAVIS" / kind / "480p" / "a" for kind in ("JPEGImages", "Annotations")]
-    for number in range(6):
-        mask = np.zeros((64, 128), np.uint8)
-        mask[16:48, 16 * number :][:, :32] = 1
-        image = Image.fromarray(mask * (1 if palette else 255))
-        if palette:
-            image.putpalette([0, 0, 0, 128, 0, 0])
-        picture = Image.fromarray(np.array([(0, 60, 200), (250, 90, 0)], np.uint8)[mask])
-        for folder, each, ending in zip(folders, (picture, image), ("jpg", "png"), strict=True):
-            folder.mkdir(parents=True, exist_ok=True)
-            each.save(folder / f"{number:05d}.{ending}")
+    masks = write_davis(tmp_path / "DAVIS", palette)
     assert davis(model, tmp_path, None).scores["j"] > 0.9 > 0.3 > copied_first_mask(tmp_path)
-    (folders[1] / "00003.png").unlink()
+    (masks / "00003.png").unlink()
     with pytest.raises(HeadcamError, match=r"lacks frames or masks of a.*Annotations/480p"):
         davis(model, tmp_path, None)
 
@@ -88,18 +76,7 @@ def test_davis_follows_a_moving_square(model, tmp_path, palette):
 def test_coco_finds_coloured_boxes(tmp_path, protocol, least):
     torch.manual_seed(0)
     Backbone("resnet_mini", 32).export(tmp_path / "model")
-    (tmp_path / "annotations").mkdir()
-    for split, count in (("train", 5), ("val", 2)):
-        (tmp_path / f"{split}2017").mkdir()
-        content = {"images": [], "annotations": []}
-        for n in range(count):
-            picture, x = Image.new("RGB", (100, 80), "blue"), 10 * n
-            picture.paste("yellow", (x, 0, x + 50, 80))
-            picture.save(tmp_path / f"{split}2017" / f"{n}.png")
-            content["images"].append({"id": n, "file_name": f"{n}.png", "height": 80, "width": 100})
-            outline = {"segmentation": [[x, 0, x + 50, 0, x + 50, 80, x, 80]], "area": 4000}
-            content["annotations"].append({"image_id": n, "category_id": 17, **outline})
-        (tmp_path / "annotations" / f"instances_{split}2017.json").write_text(json.dumps(content))
+    write_coco_masks(tmp_path)
     result = coco(tmp_path / "model", tmp_path, tmp_path / "w", protocol=protocol, epochs=3)
     assert result.scores["miou"] > least and result.protocol == protocol
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import webdataset
 
 from headcam import HeadcamError, ShardSet
 from tests.helpers import shard
@@ -14,6 +15,12 @@ from tests.videos import number_in, overwrite
 @pytest.fixture
 def copy(three_sharded, tmp_path):
     return shutil.copytree(three_sharded.path, tmp_path / "renamed")
+
+
+def test_the_stock_reader_opens_a_set_under_any_name(three_sharded, tmp_path):
+    frames = ShardSet(shutil.copytree(three_sharded.path, tmp_path / "Ann's {run} #2?"))
+    read = webdataset.WebDataset(frames.urls[:1], shardshuffle=False)
+    assert next(iter(read))["jpg"] == frames[0].jpg
 
 
 def test_access_by_place_key_and_time(three_sharded):

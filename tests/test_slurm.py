@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import headcam
 from headcam import ShardSet
 from headcam.storage.locks import locked
 from headcam.storage.workspace import Workspace
@@ -52,6 +53,23 @@ def test_dry_run_prints_the_script(tmp_path):
 )
 def test_mistakes_show_before_submission(tmp_path, arguments, words):
     assert words in cli("submit", "--dry-run", *arguments, cwd=tmp_path, expect=2).stderr
+
+
+def test_a_dry_run_of_training_on_images_writes_nothing(coco, tmp_path):
+    train = ("train", "mae", "--images", coco.parent.parent, "--out", tmp_path / "run")
+    assert "#SBATCH" in cli("submit", "--dry-run", *train).stdout
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_job_inherits_nothing_from_the_one_it_is_submitted_in(tmp_path, monkeypatch):
+    (sbatch := tmp_path / "sbatch").write_text(f"#!/bin/sh\nenv > {tmp_path}/env; echo job 7")
+    sbatch.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for name in ("SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "1")
+    assert headcam.submit(["status"], workspace=tmp_path).job_id == "7"
+    seen = re.findall(r"^S(?:LURM|BATCH)_\w+", (tmp_path / "env").read_text(), re.M)
+    assert sorted(seen) == ["SBATCH_ACCOUNT", "SLURM_CONF"]
 
 
 CONFIGURATION = """

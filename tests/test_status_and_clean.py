@@ -40,7 +40,7 @@ def test_clean_says_first_and_spares_what_is_not_its_own(videos, workspace):
     assert [path.name for path in (workspace / "shards").iterdir()] == ["folder"]
     assert digests(workspace / "shards" / "folder") == shards
 
-    cli("clean", "-w", workspace, "--yes", "--shards")
+    cli("clean", "-w", workspace, "--yes", "--with-shards")
     assert not list((workspace / "shards").iterdir())
     assert all((workspace / name).exists() for name in precious)
     shard(videos, workspace)

@@ -14,24 +14,13 @@ from headcam import LlmSettings, run_tasks, score_tasks
 from headcam.models.local_vlm import LocalVlm
 from headcam.video.still import jpeg_of
 from tests.browser import opened
-from tests.helpers import cli_json, require_programs
+from tests.helpers import require_programs
 from tests.llm_server import completion
 from tests.test_task_scores import overall, seeing
-from tests.toy_boxes import build, items_of
+from tests.toy_boxes import build
 
 pytestmark = pytest.mark.e2e
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def test_from_video_files_to_a_score(tmp_path):
-    """The demo's videos, DETR, labels from a file, and a benchmark whose answers are known."""
-    scores = cli_json("demo", tmp_path, "--full", "--model", "oracle")["scores"]
-    exact = {s["model"]: s["accuracy"] for s in scores if not s["by"]}
-    assert (exact["oracle"], exact["always-first"], exact["question-only"]) == (1, 0.5, 0.5)
-    items = items_of(tmp_path / "workspace", "delayed_response_binary")
-    for question in (item["questions"][0] for item in items):
-        # The ball rolls towards the box, which is never far from the middle.
-        assert question["answer"] == ("right" if question["first_box"][0] < 0.45 else "left")
 
 
 def test_a_real_model_answers_from_the_pictures(real_data, workspace):

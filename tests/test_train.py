@@ -1,9 +1,7 @@
-import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -73,11 +71,9 @@ def test_a_run_that_is_signalled_and_killed_ends_as_an_unbroken_one(three_sharde
 def test_two_ranks_and_accumulation_match_one_pass(run, three_sharded, tmp_path):
     run("one", steps=8)
     run("parts", steps=8, micro_batch=7)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command = ["-m", "headcam", "train", "dino", "--shards", three_sharded.path, "--json"]
+    command = ["train", "dino", "--shards", three_sharded.path, "--ranks", 2]
     command += ["--preset", "debug", "--steps", "8", "--set", "micro_batch=3"]
-    output = subprocess.check_output([*torchrun, *command, "--out", tmp_path / "two"])
-    assert json.loads(output)["step"] == 8
+    assert cli_json(*command, "--out", tmp_path / "two")["step"] == 8
     for other in ("parts", "two"):
         torch.testing.assert_close(
             weights(tmp_path / other), weights(tmp_path / "one"), rtol=0, atol=2e-4

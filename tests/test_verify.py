@@ -89,7 +89,7 @@ def test_decord_disagrees(three_sharded, videos, tmp_path):
     write_video(videos / "a.mp4", steady(240), pictures=lambda n: numbered_picture(n + 1))
     write_video(videos / "b.mp4", steady(300), seed=99)
     (videos / "sub" / "c.mp4").unlink()
-    found = findings(three_sharded.path, videos, samples=20)
+    found = findings(three_sharded.path, videos, count=20)
     assert "frame(s) off" in found["a.mp4"] or "another one" in found["a.mp4"]
     assert "another one" in found["b.mp4"] and "missing" in found["sub/c.mp4"]
     with pytest.raises(HeadcamError, match="none of the set's videos"):

@@ -23,7 +23,10 @@ from headcam.storage.clips import cut_clip_ids, read_clips
 from headcam.storage.csv_files import write_csv
 from headcam.storage.folders import LocalFolder
 from headcam.storage.locks import locked
-from headcam.storage.tables import table_bytes, versioned_schema
+from headcam.storage.tables import (
+    table_bytes,
+    versioned_schema,
+)
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(
@@ -50,14 +53,17 @@ class ExportSummary:
 
 def export_usable(
     workspace: Location = "workspace",
-    rule: UsableRule = UsableRule(),  # noqa: B008 - frozen
+    rule: UsableRule = UsableRule(),
 ) -> ExportSummary:
     """Write the usable clips as Parquet, CSV and WebDataset, with a card, over the last export."""
     space = Workspace.existing(workspace)
     with locked(space.bookkeeping / "export.lock"):
         if not (labels := read_labels(space)):
             raise HeadcamError(f"{space.root} has no labels. Run `headcam label pull` first.")
-        ruled, known = rulings(labels), {c.clip_id: c for c in read_clips(space.known_clips)}
+        ruled, known = (
+            rulings(labels),
+            {c.clip_id: c for c in read_clips(space.known_clips, tracks=False)},
+        )
         at_hand = known.keys() & cut_clip_ids(space.clip_videos)
         usable = [ruling for ruling in ruled if ruling.is_usable(rule)]
         rows = [_row(r, known[r.clip_id]) for r in usable if r.clip_id in at_hand]
@@ -90,7 +96,7 @@ def withdraw_from_export(workspace: Workspace, private: set[str]) -> None:
 def _row(ruling: Ruling, clip: Clip) -> dict[str, Any]:
     row = vars(clip) | {question: ruling.answer(question) for question in QUESTIONS}
     row |= {
-        "recording": clip.content_id[:16],
+        "recording": clip.recording,
         "direction": ruling.direction_of(clip),
         "duration_s": round(clip.end_s - clip.start_s, 3),
         "event_s": round(clip.event_s - clip.start_s, 3),

@@ -13,10 +13,10 @@ _AROUND_S = 30  # whatever was private does not begin and end with the clip
 
 def private_spans(workspace: Workspace, private: set[str]) -> Barred:
     barred: dict[str, list[Interval]] = {}
-    for clip in read_clips(workspace.known_clips) if private else ():
+    for clip in read_clips(workspace.known_clips, tracks=False) if private else ():
         if clip.clip_id in private:
             span = Interval(clip.start_s - _AROUND_S, clip.end_s + _AROUND_S)
-            barred.setdefault(clip.content_id[:16], []).append(span)
+            barred.setdefault(clip.recording, []).append(span)
     return barred
 
 

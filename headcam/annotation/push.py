@@ -60,7 +60,7 @@ def push_to(
             for start in range(0, len(new), size):
                 part = new[start : start + size]
                 tasks = list(map(task_for, part, locate(part)))
-                studio.call("POST", f"projects/{project['id']}/import", json=tasks)
+                studio.send(project["id"], json=tasks)
                 tally.settle(len(part), failed=False)
                 refresh()
         # The import of a killed run can land after this run has looked.
@@ -142,7 +142,7 @@ class _Uploads:
             files = {
                 name: (name, (self._folder / name).read_bytes(), "video/mp4") for name in names
             }
-            path, options = f"projects/{self._project}/import", {"commit_to_project": "false"}
-            reply = self._studio.call("POST", path, params=options, files=files)
+            options = {"commit_to_project": "false"}
+            reply = self._studio.send(self._project, params=options, files=files)
             self._note_uploads({"ids": str(reply["file_upload_ids"])})
         return [self._urls[clip.clip_id] for clip in clips]

@@ -36,7 +36,7 @@ class PullSummary:
 
 def push_clips(
     workspace: Location = "workspace",
-    studio: StudioSettings = StudioSettings(),  # noqa: B008 - frozen
+    studio: StudioSettings = StudioSettings(),
     *,
     annotators: int | None = None,
     progress: bool = True,
@@ -49,7 +49,7 @@ def push_clips(
 
 def pull_labels(
     workspace: Location = "workspace",
-    studio: StudioSettings = StudioSettings(),  # noqa: B008 - frozen
+    studio: StudioSettings = StudioSettings(),
     *,
     file: Location | None = None,
     progress: bool = True,
@@ -78,7 +78,7 @@ def serve_labelling(
     """Start Label Studio and push. Then pull now and then, and once more on KeyboardInterrupt."""
     space = _with_clips(workspace, annotators)
     require_range("--port", 1 if port is None else port, 1, 65_535)
-    require_extra("label_studio_sdk", "label")
+    require_extra("label")
     with OwnServer(space).run(port, partial(_say, progress)) as (credentials, require_alive):
         studio = own_studio(credentials, StudioSettings())
         with studio.errors():

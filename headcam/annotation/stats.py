@@ -51,20 +51,27 @@ def label_stats(
     workspace: Location = "workspace",
     *,
     file: Location | None = None,
-    rule: UsableRule = UsableRule(),  # noqa: B008 - frozen
+    rule: UsableRule = UsableRule(),
     target: int | None = None,
 ) -> LabelStats:
     """Of the workspace's labels, or of those in an export or a spreadsheet."""
     require_range("--target", target or 0, 0, 10**9)
     space = Workspace.existing(workspace) if file is None else None
     labels = read_labels(space) if space else read_label_file(file or "")
-    known = {clip.clip_id: clip for clip in read_clips(space.known_clips)} if space else {}
+    known = (
+        {clip.clip_id: clip for clip in read_clips(space.known_clips, tracks=False)}
+        if space
+        else {}
+    )
     ruled = rulings(labels)
     usable = sum(ruling.is_usable(rule) for ruling in ruled)
 
     funnel, unlabelled = {"labelled": len(ruled), "usable": usable}, None
     if space:
-        candidates, labelled = read_clips(space.candidates), {ruling.clip_id for ruling in ruled}
+        candidates, labelled = (
+            read_clips(space.candidates, tracks=False),
+            {ruling.clip_id for ruling in ruled},
+        )
         # Labels outlast their candidates, and the funnel must still narrow.
         verified = {clip.clip_id for clip in candidates if clip.verified} | labelled
         proposed = {clip.clip_id for clip in candidates} | labelled

@@ -2,21 +2,24 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
-
-import pyarrow as pa
 
 from headcam.schemas import versions
 from headcam.schemas.labels import QUESTIONS, Label
 from headcam.storage.atomic import atomic_file
 from headcam.storage.locks import locked
-from headcam.storage.tables import arrow_type, kept_rows, table_bytes, versioned_schema
+from headcam.storage.tables import (
+    kept_table,
+    records,
+    records_bytes,
+    records_schema,
+)
 from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 
-SCHEMA = versioned_schema(versions.LABELS, **{f.name: arrow_type(f.type) for f in fields(Label)})
+SCHEMA = records_schema(versions.LABELS, Label)
 
 
 class Changes(NamedTuple):
@@ -27,8 +30,7 @@ class Changes(NamedTuple):
 
 
 def read_labels(workspace: Workspace) -> list[Label]:
-    rows = kept_rows(workspace.label_table, SCHEMA, "move it away and pull again")
-    return [Label(**row) for row in rows]
+    return records(kept_table(workspace.label_table, SCHEMA, "move it away and pull again"), Label)
 
 
 def votes_of(labels: Iterable[Label]) -> list[Label]:
@@ -83,7 +85,7 @@ def forget_labels(workspace: Workspace, clip_ids: set[str]) -> None:
 
 def _write(workspace: Workspace, labels: list[Label]) -> None:
     with atomic_file(workspace.label_table, durable=True) as file:
-        file.write(table_bytes(pa.Table.from_pylist(list(map(vars, labels)), SCHEMA)))
+        file.write(records_bytes(labels, SCHEMA))
 
 
 def _key(label: Label) -> tuple[str, str]:

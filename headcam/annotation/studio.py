@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from headcam import privacy
@@ -14,7 +16,7 @@ from headcam.schemas.labels import StudioSettings
 from headcam.storage.workspace import Workspace
 
 PAGE = 2000
-_TIMEOUT_S = 300
+_TIMEOUT_S, _TRIES = 300, 6
 _OF_ANNOTATIONS = (  # one list of names filters the tasks and all that is nested in them
     ",annotations,result,completed_by,was_cancelled,created_at,updated_at,lead_time,parent_prediction"
 )
@@ -22,7 +24,7 @@ _OF_ANNOTATIONS = (  # one list of names filters the tasks and all that is neste
 
 class Studio:
     def __init__(self, url: str, token: str, title: str, is_own: bool) -> None:
-        require_extra("label_studio_sdk", "label")
+        require_extra("label")
         import httpx
         from label_studio_sdk import LabelStudio
 
@@ -66,19 +68,43 @@ class Studio:
 
         They would also send an import again after an error, and so double its tasks.
         """
-        for refresh in (False, True):  # by the server's clock, a token may just have expired
+        refresh = False
+        for _ in range(_TRIES):
             headers = self.client.get_auth_headers(refresh=refresh)
             response = self._http.request(
                 method, f"{self.url}/api/{path}", headers=headers, **request
             )
-            if response.status_code != 401:
+            if response.status_code == 429:  # nothing was done, so it is safe to send again
+                wait_s = response.headers.get("retry-after", "")
+                time.sleep(min(int(wait_s), 60) if wait_s.isdecimal() else 5)
+            elif response.status_code == 401 and not refresh:
+                refresh = True  # by the server's clock, a token may just have expired
+            else:
                 break
         return response.raise_for_status().json() if response.status_code != 204 else None
 
+    def send(self, project: int, **request: Any) -> Any:
+        """Import tasks or files. The paid editions do that in the background."""
+        reply = self.call("POST", f"projects/{project}/import", **request)
+        job, deadline = reply.get("import"), time.monotonic() + _TIMEOUT_S
+        while job:
+            reply = self.call("GET", f"projects/{project}/imports/{job}/")
+            if reply["status"] == "completed":
+                break
+            if reply["status"] == "failed" or time.monotonic() > deadline:
+                cause = str(reply.get("error") or "it takes too long")[-200:]
+                raise HeadcamError(f"An import at {self.url} failed: {cause}. Push again.")
+            time.sleep(1)
+        return reply
+
     @cached_property
     def project(self) -> dict[str, Any] | None:
-        found = self.call("GET", "projects/", params={"title": self.title, "page_size": 1000})
-        named = [project for project in found["results"] if project["title"] == self.title]
+        named = []
+        for page in count(1):  # of all whose title holds ours
+            found = self.call("GET", "projects/", params={"title": self.title, "page": page})
+            named += [project for project in found["results"] if project["title"] == self.title]
+            if not found["next"]:
+                break
         return min(named, key=lambda project: project["id"], default=None)
 
     def tasks(self, annotations: bool) -> Iterator[dict[str, Any]]:
@@ -119,7 +145,7 @@ def connect(
     workspace: Workspace, settings: StudioSettings, say: Callable[[str], None]
 ) -> Iterator[Studio]:
     """The workspace's own server is started for the while, if it does not run."""
-    require_extra("label_studio_sdk", "label")
+    require_extra("label")
     with ExitStack() as stack:
         if settings.url:
             host = privacy.host_of(settings.url, "--url")

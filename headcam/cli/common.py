@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.settings import EngineName
+from headcam.schemas.settings import Device, EngineName
 from headcam.storage.disk import format_bytes
 
 WorkspaceOption = Annotated[
@@ -26,6 +29,8 @@ EngineOption = Annotated[
 WorkersOption = Annotated[
     int | None, typer.Option(help="Workers at once.", show_default="one for each core")
 ]
+DeviceOption = Annotated[Device, typer.Option(help="Where models run. auto takes a GPU if it can.")]
+SeedOption = Annotated[int, typer.Option(help="For every random choice.")]
 ChildOption = Annotated[str | None, typer.Option(help="SAYCam: S, A, Y or SAY.")]
 ObjectsOption = Annotated[
     str | None, typer.Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
@@ -36,9 +41,12 @@ OutOption = Annotated[
         metavar="DIR", help="A folder or URL for the set.", show_default="WORKSPACE/shards"
     ),
 ]
+IgnoreUnknownOption = Annotated[
+    bool, typer.Option("--ignore-unknown", help="Let the list name videos that are not here.")
+]
 DiskCheckOption = Annotated[bool, typer.Option(help="Stop first if the disk looks too small.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 
 _MAX_LISTED = 10
 
@@ -53,13 +61,17 @@ def clear_errors(as_json: bool) -> Iterator[None]:
         if isinstance(error, OSError):
             cause = f"{error.filename}: {error.strerror}" if error.filename else message
             message = f"{cause}. Fix that and run the command again; finished work is kept."
-        typer.echo(f"Error: {printable(message)}", err=True)
-        if as_json:
-            typer.echo(json.dumps({"error": message}))
+        say_error(message, as_json)
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the command again to go on from here.", err=True)
         raise typer.Exit(130) from None
+
+
+def say_error(message: str, as_json: bool) -> None:
+    typer.echo(f"Error: {printable(message)}", err=True)
+    if as_json:
+        typer.echo(json.dumps({"error": message}))
 
 
 def confirmed(yes: bool) -> bool:
@@ -81,8 +93,32 @@ def summary_fields(summary: Any) -> dict[str, Any]:
     return asdict(summary) | {"problems": [problem._asdict() for problem in summary.problems]}
 
 
-def report(as_json: bool, fields: object, lines: Iterable[str]) -> None:
+def report(as_json: bool, fields: object, lines: Iterable[str], next_step: str | None) -> None:
+    """`next_step` is None only for output that is meant to be piped on."""
+    if next_step:
+        typed = re.sub(r"^headcam\b", lambda _: program(), next_step)
+        lines = [*lines, f"Next: {typed}"]
     typer.echo(json.dumps(fields, indent=1) if as_json else "\n".join(map(printable, lines)))
+
+
+def program() -> str:
+    """What to type to run this command. After `make`, it is in .venv and not on the path."""
+    script = Path(sys.executable).with_name("headcam")
+    return "headcam" if shutil.which("headcam") or not script.exists() else short(script)
+
+
+def first_step(workspace: str) -> str:
+    return f"headcam shards VIDEOS --dataset saycam --child S -w {short(workspace)}"
+
+
+def train_on(shards: str, workspace: str = "workspace") -> str:
+    out = Path(workspace, "runs", f"dino-{Path(shards).name}")
+    return f"headcam train dino --shards {short(shards)} --out {short(out)}"
+
+
+def pairs(options: list[str] | None) -> dict[str, str]:
+    """From options of the form NAME=VALUE."""
+    return dict(option.lstrip("-").partition("=")[::2] for option in options or ())
 
 
 def listed(problems: Sequence[tuple[str, str]]) -> Iterator[str]:

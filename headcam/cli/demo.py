@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 import headcam
+from headcam.cli import common
 from headcam.cli.common import JsonOption, clear_errors, printable, report, short, summary_fields
 from headcam.cli.shards import describe_shards, describe_verdict
 from headcam.schemas.errors import require_extra
@@ -32,8 +33,8 @@ def demo(
     with clear_errors(as_json):
         from headcam.pipelines.demo import make_sample_recordings
 
-        for package in ("transformers", "jellyfish") if full else ():
-            require_extra(package, "mine,tasks")
+        if full:
+            require_extra("mine", "tasks")
         typer.echo(f"Rendering sample recordings in {short(videos)}", err=True)
         make_sample_recordings(videos)
         if full:
@@ -41,22 +42,24 @@ def demo(
             return
         made = headcam.make_shards(Source(videos, "saycam", child="S"), workspace)
         verdict, page = headcam.verify_shards(made.path), headcam.write_report(workspace)
-    python, program = (
-        short(Path(sys.executable).with_name(name)) for name in ("python", "headcam")
-    )
+    python, program = short(sys.executable), common.program()
     read = "import sys, headcam; print(headcam.ShardSet(sys.argv[1])[0])"
     lines = [
         *describe_shards(made, str(workspace)),
         *describe_verdict(verdict),
         f"Open {short(page.path)} in a browser to see the recordings.",
         "",
-        "Try next:",
+        "Things to try:",
         f"  {python} -c '{read}' {short(made.path)}",
         f"  {program} shards {short(videos)} --dataset saycam --child SAY -w {short(workspace)}",
-        "  make demo FULL=1",
-        "  make shards CHILD=S VIDEOS=/path/to/saycam",
+        f"  {program} demo --full  # in a checkout: make demo FULL=1",
     ]
-    report(as_json, summary_fields(made) | {"verified": verdict.ok}, lines)
+    report(
+        as_json,
+        summary_fields(made) | {"verified": verdict.ok},
+        lines,
+        common.first_step("workspace"),
+    )
     raise typer.Exit(0 if verdict.ok else 1)
 
 

@@ -1,7 +1,9 @@
 """`headcam eval`."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,10 +12,8 @@ from typer import Argument, Option
 import headcam
 from headcam.cli import common
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
-from headcam.cli.jobs import pairs
-from headcam.schemas.errors import require_evaluation
+from headcam.schemas.errors import require_extra
 from headcam.schemas.evaluation import EvalDataset, Picture, Protocol, Result
-from headcam.schemas.mining import Device
 
 app = typer.Typer(help="Evaluate models as Orhan and Lake (2024) do.", no_args_is_help=True)
 
@@ -24,19 +24,22 @@ DatasetOption = Annotated[EvalDataset, Option(help="Which dataset it is.")]
 ProtocolOption = Annotated[
     Protocol, Option(help="paper: augmented, the best test epoch, and Labeled S split by frame.")
 ]
-Seed = Annotated[int, Option(help="For the splits.")]
 Inception = Annotated[str | None, Option(metavar="FILE", help="FID's weights, if you have them.")]
 
 
 def _run(function: Callable[[], Callable[..., Result]], options: dict[str, Any]) -> None:
     """The commands' options have the names of their functions' arguments."""
     with clear_errors(as_json := options.pop("as_json")):
-        require_evaluation()
+        require_extra("eval")
         result = function()(**options)
     details = ", ".join(f"{name.replace('_', ' ')} {x}" for name, x in result.details.items())
     lines = [f"{len(result.skipped):,} file(s) were left out:"] * bool(result.skipped)
     lines += [*common.listed(result.skipped), _line(result), f"({details})"]
-    report(as_json, asdict(result) | result.scores, lines)
+    task = shlex.quote(f"{result.task}={options['data']}")
+    both = f"--model {short(result.model)} --model OTHER -w {short(options['workspace'])}"
+    report(
+        as_json, asdict(result) | result.scores, lines, f"headcam eval suite --task {task} {both}"
+    )
 
 
 def _line(result: Result, most: int | None = None) -> str:
@@ -53,9 +56,11 @@ def probe(
     dataset: DatasetOption = "folders",
     protocol: ProtocolOption = "validated",
     imagenet: Annotated[str | None, Option(metavar="DIR", help="For imagenet-ood.")] = None,
-    epochs: Annotated[int | None, Option(show_default="50, or the paper's")] = None,
-    seed: Seed = 0,
-    device: Device = "auto",
+    epochs: Annotated[
+        int | None, Option(help="Over the training split.", show_default="50, or the paper's")
+    ] = None,
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
@@ -69,8 +74,8 @@ def knn(
     model: Model,
     data: Data,
     dataset: DatasetOption = "folders",
-    seed: Seed = 0,
-    device: Device = "auto",
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
@@ -83,7 +88,7 @@ def davis(
     context: typer.Context,
     model: Model,
     data: Data,
-    device: Device = "auto",
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
@@ -97,9 +102,9 @@ def coco(
     model: Model,
     data: Data,
     protocol: ProtocolOption = "validated",
-    epochs: int = 10,
-    seed: Seed = 0,
-    device: Device = "auto",
+    epochs: Annotated[int, Option(help="Over the training split.")] = 10,
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
@@ -116,8 +121,8 @@ def fid(
     protocol: ProtocolOption = "validated",
     inception: Inception = None,
     vqgan: Annotated[str | None, Option(help="For a .pt file that does not tell.")] = None,
-    seed: Seed = 0,
-    device: Device = "auto",
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
@@ -131,14 +136,14 @@ def split(
     dataset: DatasetOption,
     out: Annotated[str, Option(metavar="DIR", help="For the copies.")],
     protocol: ProtocolOption = "validated",
-    seed: Seed = 0,
+    seed: common.SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Copy a dataset's training images, to fine-tune on those alone."""
     with clear_errors(as_json):
         count = headcam.export_training_split(data, out, dataset, protocol, seed)
-    after = f"Next: headcam train gpt --preset finetune --init RUN --images {short(out)} --out DIR"
-    report(as_json, {"images": count}, [f"Copied {count:,} images to {short(out)}.", after])
+    after = f"headcam train gpt --preset finetune --init RUN --images {short(out)} --out DIR"
+    report(as_json, {"images": count}, [f"Copied {count:,} images to {short(out)}."], after)
 
 
 @app.command()
@@ -146,41 +151,47 @@ def picture(
     kind: Annotated[Picture, Argument(help="cam: class activation maps.")],
     model: Model,
     data: Data,
-    out: Annotated[str | None, Option(metavar="PNG", show_default="KIND.png")] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="PNG", help="For the picture.", show_default="WORKSPACE/evals/KIND.png"),
+    ] = None,
     dataset: DatasetOption = "folders",
     classes: Annotated[str, Option(metavar="NAME,NAME", help="Those to show.")] = "",
-    seed: Seed = 0,
-    device: Device = "auto",
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     workspace: WorkspaceOption = "workspace",
     as_json: JsonOption = False,
 ) -> None:
     """Draw what a model looks at, or what it finds alike."""
     with clear_errors(as_json):
-        require_evaluation()
+        require_extra("eval")
         shown = [name.strip() for name in classes.split(",") if name.strip()]
         path = headcam.draw_picture(
             kind,
             model,
             data,
-            out or f"{kind}.png",
+            out or Path(workspace, "evals", f"{kind}.png"),
             workspace,
             dataset=dataset,
             classes=shown,
             seed=seed,
             device=device,
         )
-    report(as_json, {"path": path}, [f"Look at {short(path)}."])
+    same = f"--model {short(model)} --data {short(data)} --dataset {dataset} -w {short(workspace)}"
+    report(as_json, {"path": path}, [f"Look at {short(path)}."], f"headcam eval probe {same}")
 
 
 @app.command()
 def suite(
     model: Annotated[list[str], Option(help=f"Can be repeated. {_MODELS}")],
     task: Annotated[list[str], Option(metavar="NAME=DIR", help="As davis=data/DAVIS. Likewise.")],
-    reference: Annotated[str | None, Option(show_default="the first model")] = None,
+    reference: Annotated[
+        str | None, Option(help="The model that counts as 100%.", show_default="the first model")
+    ] = None,
     protocol: ProtocolOption = "validated",
     inception: Inception = None,
-    seed: Seed = 0,
-    device: Device = "auto",
+    seed: common.SeedOption = 0,
+    device: common.DeviceOption = "auto",
     engine: common.EngineOption = None,
     workers: common.WorkersOption = None,
     workspace: WorkspaceOption = "workspace",
@@ -188,10 +199,10 @@ def suite(
 ) -> None:
     """Run every model on every task, and compare them in a table and a figure."""
     with clear_errors(as_json):
-        require_evaluation()
+        require_extra("eval")
         made = headcam.run_suite(
             model,
-            pairs(task),
+            common.pairs(task),
             workspace,
             reference=reference,
             protocol=protocol,
@@ -204,5 +215,8 @@ def suite(
     lines = [_line(result, 1) for result in made.results]
     lines += [f"{len(made.failures):,} failed:"] * bool(made.failures)
     lines += [*common.listed(made.failures), *(f"Wrote {short(file)}" for file in made.files)]
-    report(as_json, asdict(made), lines)
+    next_step = (
+        "mend what failed, and run it again." if made.failures else "add a --model or a --task."
+    )
+    report(as_json, asdict(made), lines, next_step)
     raise typer.Exit(1 if made.failures else 0)

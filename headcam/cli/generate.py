@@ -1,6 +1,7 @@
 """`headcam tokenize` and `complete`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,8 +9,7 @@ from typer import Argument, Option
 import headcam
 from headcam.cli import common
 from headcam.cli.common import JsonOption, clear_errors, report, short
-from headcam.schemas.errors import require_training
-from headcam.schemas.mining import Device
+from headcam.schemas.errors import require_extra
 from headcam.storage.disk import format_bytes
 
 
@@ -17,11 +17,13 @@ def tokenize(
     shards: Annotated[str, Option(metavar="DIR", help="A shard set of frames.")],
     vqgan: Annotated[str, Option(help="A VQGAN's run folder, .ckpt file or released name.")],
     workspace: common.WorkspaceOption = "workspace",
-    name: Annotated[str | None, Option(show_default="the set's, with -tokens")] = None,
+    name: Annotated[
+        str | None, Option(help="The new set's name.", show_default="the set's, with -tokens")
+    ] = None,
     out: Annotated[
         str | None, Option(metavar="DIR", help="For the set.", show_default="beside the frames")
     ] = None,
-    device: Device = "auto",
+    device: common.DeviceOption = "auto",
     engine: common.EngineOption = None,
     workers: common.WorkersOption = None,
     disk_check: common.DiskCheckOption = True,
@@ -29,7 +31,7 @@ def tokenize(
 ) -> None:
     """Turn frames into VQGAN tokens once, so that GPT steps spend nothing on that."""
     with clear_errors(as_json):
-        require_training()
+        require_extra("train")
         made = headcam.tokenize(
             shards,
             vqgan,
@@ -44,9 +46,10 @@ def tokenize(
     lines = [
         f"{'Made' if made.rebuilt else 'Already up to date:'} {short(made.path)}: the tokens of "
         f"{made.frames:,} frames in {made.shards:,} shard(s), {format_bytes(made.size_bytes)}.",
-        f"Next: headcam train gpt --shards {short(made.path)} --vqgan {short(vqgan)} --out DIR",
     ]
-    report(as_json, asdict(made), lines)
+    sources = f"--shards {short(made.path)} --vqgan {short(vqgan)}"
+    run = short(Path(workspace, "runs", "gpt"))
+    report(as_json, asdict(made), lines, f"headcam train gpt {sources} --out {run}")
 
 
 def complete(
@@ -57,16 +60,16 @@ def complete(
     out: Annotated[str, Option(metavar="DIR", help="For the pictures.")] = "completions",
     count: Annotated[int, Option(help="How many images to take.")] = 8,
     samples: Annotated[int, Option(help="For each image; 0 gives only likelihoods.")] = 4,
-    temperature: float = 1.0,
+    temperature: Annotated[float, Option(help="Below 1 is more cautious.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw among the likeliest tokens only.")] = None,
-    seed: Annotated[int, Option(help="For the choice of images and the samples.")] = 0,
+    seed: common.SeedOption = 0,
     vqgan: Annotated[str | None, Option(help="For a .pt file that does not tell.")] = None,
-    device: Device = "auto",
+    device: common.DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Fill in the lower half of images with a GPT, or draw whole ones."""
     with clear_errors(as_json):
-        require_training()
+        require_extra("train")
         made = headcam.complete(
             model,
             images or (),
@@ -87,4 +90,9 @@ def complete(
         f"and {made.lower_half_nats:.3f} in the lower half.",
         f"Look at {short(made.figure)}; likelihoods.csv beside it lists each picture.",
     ]
-    report(as_json, asdict(made), lines)
+    report(
+        as_json,
+        asdict(made),
+        lines,
+        f"headcam eval fid --model {short(model)} --data CLASS_FOLDERS",
+    )

@@ -1,5 +1,6 @@
 """`headcam label serve`, `push`, `pull`, `stats` and `export`."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -59,7 +60,12 @@ def serve(
         pulled = headcam.serve_labelling(
             workspace, port=port, annotators=annotators, on_ready=announce
         )
-    report(as_json, asdict(pulled), _describe_pull(pulled, workspace))
+    report(
+        as_json,
+        asdict(pulled),
+        _describe_pull(pulled, workspace),
+        f"headcam label stats -w {short(workspace)}",
+    )
 
 
 @app.command()
@@ -76,7 +82,14 @@ def push(
     with clear_errors(as_json):
         studio = StudioSettings(url, token, allow_remote, project)
         pushed = headcam.push_clips(workspace, studio, annotators=annotators)
-    report(as_json, asdict(pushed), _describe_push(pushed))
+    next_step = f"headcam label serve -w {short(workspace)}"
+    if url:
+        server = f"--url {shlex.quote(url)}" + " --allow-remote" * allow_remote
+        server += f" --project {shlex.quote(project)}" * (project != StudioSettings.project)
+        next_step = (
+            f"headcam label pull -w {short(workspace)} {server}  # once people have labelled"
+        )
+    report(as_json, asdict(pushed), _describe_push(pushed), next_step)
 
 
 @app.command()
@@ -93,7 +106,12 @@ def pull(
     with clear_errors(as_json):
         studio = StudioSettings(url, token, allow_remote, project)
         pulled = headcam.pull_labels(workspace, studio, file=file)
-    report(as_json, asdict(pulled), _describe_pull(pulled, workspace))
+    report(
+        as_json,
+        asdict(pulled),
+        _describe_pull(pulled, workspace),
+        f"headcam label stats -w {short(workspace)}",
+    )
 
 
 @app.command()
@@ -110,7 +128,14 @@ def stats(
     with clear_errors(as_json):
         rule = UsableRule(stability, occlusion, visibility)
         found = headcam.label_stats(workspace, file=file, rule=rule, target=target)
-    report(as_json, asdict(found), _describe_stats(found, target))
+    step = "label export" if found.usable else "label serve" if found.unlabelled else "mine"
+    step = f"label pull --from {short(file)}" if file else step
+    report(
+        as_json,
+        asdict(found),
+        _describe_stats(found, target),
+        f"headcam {step} -w {short(workspace)}",
+    )
 
 
 @app.command()
@@ -127,8 +152,7 @@ def export(
     lines = [f"Exported {made.clips:,} usable clip(s) to {short(made.path)}."]
     if made.missing:
         lines.append(f"{len(made.missing):,} more have no video here, such as {made.missing[0]}.")
-    lines.append(f"Next: headcam tasks build -w {short(workspace)}")
-    report(as_json, asdict(made), lines)
+    report(as_json, asdict(made), lines, f"headcam tasks build -w {short(workspace)}")
 
 
 def _describe_push(pushed: "PushSummary") -> Iterator[str]:
@@ -145,7 +169,6 @@ def _describe_pull(pulled: "PullSummary", workspace: str) -> Iterator[str]:
     if pulled.ties:
         table = short(Path(workspace, "labels", "ties.csv"))
         yield f"{pulled.ties:,} tie(s) need a second look: {table}"
-    yield f"Next: headcam label stats -w {short(workspace)}"
 
 
 def _describe_stats(found: "LabelStats", target: int | None) -> Iterator[str]:

@@ -11,15 +11,19 @@ from headcam.cli import (
     demo,
     evaluate,
     generate,
-    jobs,
     label,
     mine,
+    pack,
+    pages,
     paper,
+    purge,
     shards,
+    submit,
     tasks,
     train,
-    views,
+    upkeep,
 )
+from headcam.cli.common import say_error
 
 app = typer.Typer(
     help=headcam.__doc__,
@@ -33,23 +37,23 @@ for command in (
     demo.demo,
     shards.shards,
     shards.verify,
-    views.report,
-    views.orient,
-    views.pack,
+    pages.report,
+    pages.orient,
+    pack.pack,
     train.train,
     generate.tokenize,
     generate.complete,
     paper.paper,
     mine.mine,
-    jobs.status,
-    jobs.clean,
-    views.purge,
+    upkeep.status,
+    upkeep.clean,
+    purge.purge,
 ):
     app.command()(command)
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(label.app, name="label")
 app.add_typer(tasks.app, name="tasks")
-app.command(context_settings={"allow_interspersed_args": False})(jobs.submit)
+app.command(context_settings={"allow_interspersed_args": False})(submit.submit)
 
 
 def _print_version(asked: bool) -> None:
@@ -67,8 +71,25 @@ def _options(
     pass
 
 
+def run(arguments: list[str]) -> int:
+    """The exit status. A wrong call gets one line, like any other error."""
+    try:
+        return int(app(arguments, "headcam", standalone_mode=False, obj=arguments) or 0)
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        if (message := error.format_message()).startswith("Usage:"):  # a group, called bare
+            typer.echo(message, err=True)
+        else:
+            command = getattr(getattr(error, "ctx", None), "command_path", "headcam")
+            cause = " ".join(message.split()).removesuffix(".")
+            stop = "." * (not cause.endswith("?"))
+            say_error(f"{cause}{stop} See `{command} --help`.", "--json" in arguments)
+        return error.exit_code
+
+
 def main() -> None:
     # Schedulers stop a job with SIGTERM. As with Ctrl-C, workers and locks are then let go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="headcam")
+    sys.exit(run(sys.argv[1:]))

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 import headcam
-from headcam.cli import llm_options
+from headcam.cli import common, llm_options
 from headcam.cli.common import (
     ChildOption,
     EngineOption,
@@ -23,7 +23,7 @@ from headcam.cli.common import (
     short,
     summary_fields,
 )
-from headcam.schemas.mining import Device, LlmSettings, MineSettings, Proposer
+from headcam.schemas.mining import LlmSettings, MineSettings, Proposer
 
 if TYPE_CHECKING:
     from headcam.mining.mine import MineSummary, MiningEstimate
@@ -41,7 +41,7 @@ def mine(
     ] = MineSettings.detector,
     detector_size: Annotated[int | None, Option(help="In pixels, if not its usual one.")] = None,
     confidence: Annotated[float | None, Option(help="The score of a sure detection.")] = None,
-    device: Annotated[Device, Option(help="For the detector.")] = MineSettings.device,
+    device: common.DeviceOption = MineSettings.device,
     gone: Annotated[float, Option(help="Seconds that it must stay gone.")] = MineSettings.gone_s,
     base_url: llm_options.BaseUrl = None,
     model: Annotated[str | None, Option(help="The LLM, which must take images.")] = None,
@@ -49,16 +49,16 @@ def mine(
     prompts: Annotated[
         str | None, Option(metavar="DIR", help="Your own describe.txt or propose.txt.")
     ] = None,
-    frames_per_request: int = MineSettings.frames_per_request,
+    frames_per_request: Annotated[
+        int, Option(help="Pictures in one request.")
+    ] = MineSettings.frames_per_request,
     concurrency: llm_options.Concurrency = LlmSettings.concurrency,
     timeout: llm_options.Timeout = LlmSettings.timeout_s,
     batch: llm_options.Batch = False,
     budget: llm_options.Budget = None,
     prices: llm_options.Prices = None,
     retry_failed: llm_options.RetryFailed = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Only estimate requests, tokens and cost.")
-    ] = False,
+    dry_run: common.DryRunOption = False,
     engine: EngineOption = None,
     workers: WorkersOption = None,
     as_json: JsonOption = False,
@@ -74,10 +74,15 @@ def mine(
             guess = headcam.estimate_mining(
                 workspace, settings, llm, engine=engine, workers=workers
             )
-            report(as_json, asdict(guess), _describe_estimate(guess))
+            report(as_json, asdict(guess), _describe_estimate(guess), "drop --dry-run to mine.")
             return
         summary = headcam.mine(workspace, settings, llm, engine=engine, workers=workers)
-    report(as_json, summary_fields(summary), _describe(summary, workspace))
+    report(
+        as_json,
+        summary_fields(summary),
+        _describe(summary, workspace),
+        _next_step(summary, workspace),
+    )
     raise typer.Exit(1 if summary.over_budget else 0)
 
 
@@ -107,6 +112,12 @@ def _describe(summary: "MineSummary", workspace: str) -> Iterator[str]:
             [(f"{g.video} at {g.start_s:.0f} s", g.problem) for g in summary.problems]
         )
     if summary.over_budget:
-        yield "Stopped at the budget. Raise --budget and run the command again to go on."
-    elif summary.verified:
-        yield f"Next: headcam label serve -w {short(workspace)}"
+        yield "Stopped at the budget."
+
+
+def _next_step(summary: "MineSummary", workspace: str) -> str:
+    if summary.over_budget:
+        return "raise --budget, and run the command again to go on."
+    if not summary.verified:
+        return "try other --objects, a lower --confidence, or another --detector."
+    return f"headcam label serve -w {short(workspace)}"

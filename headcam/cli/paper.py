@@ -7,8 +7,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 import headcam
-from headcam.cli import common, jobs
+from headcam.cli import common
 from headcam.cli.common import clear_errors, report, short
+from headcam.cli.submit import (
+    AccountOption,
+    CpusOption,
+    MemoryOption,
+    MinutesOption,
+    PartitionOption,
+    SbatchOption,
+)
 from headcam.cli.train import SetOption
 
 
@@ -28,22 +36,26 @@ def paper(
         int | None, Option(help="For one run.", show_default="the paper's")
     ] = None,
     gpus: Annotated[int, Option(help="GPUs on each node.")] = 4,
-    cpus: jobs.CpusOption = 16,
-    mem_gb: jobs.MemoryOption = None,
-    minutes: jobs.MinutesOption = 240,
-    partition: jobs.PartitionOption = None,
-    account: jobs.AccountOption = None,
-    sbatch: jobs.SbatchOption = None,
+    cpus: CpusOption = 16,
+    mem_gb: MemoryOption = None,
+    minutes: MinutesOption = 240,
+    partition: PartitionOption = None,
+    account: AccountOption = None,
+    sbatch: SbatchOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """List the 72 models of Orhan and Lake (2024) as runs, and submit any of them."""
     with clear_errors(as_json):
-        runs = headcam.paper_runs(patterns or (), workspace, table=table, shards=jobs.pairs(shards))
+        runs = headcam.paper_runs(
+            patterns or (), workspace, table=table, shards=common.pairs(shards)
+        )
         node = headcam.Allocation(
-            1, cpus, gpus, mem_gb, minutes, partition, account, jobs.pairs(sbatch)
+            1, cpus, gpus, mem_gb, minutes, partition, account, common.pairs(sbatch)
         )
         sent = headcam.submit_runs(runs, node, overrides or (), preset, most_gpus) if submit else {}
+    next_step = None
     if submit:
+        next_step = "squeue --me"
         lines = [f"{name}: job {job.job_id}, log {short(job.log)}" for name, job in sent.items()]
     elif commands:
         more = [part for each in overrides or () for part in ("--set", each)]
@@ -55,8 +67,11 @@ def paper(
             for r in runs
         ]
         lines = list(common.table([["run", "table", "data", "GPUs", "needs"], *rows]))
-        lines.append("Next: add --commands to see how each is run, or --submit.")
+        next_step = "add --commands to see how each is run, or --submit."
     listed = [asdict(run) | {"command": run.command} for run in runs]
     report(
-        as_json, {"runs": listed, "jobs": {name: asdict(job) for name, job in sent.items()}}, lines
+        as_json,
+        {"runs": listed, "jobs": {name: asdict(job) for name, job in sent.items()}},
+        lines,
+        next_step,
     )

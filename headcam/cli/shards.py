@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import headcam
+from headcam.cli import common
 from headcam.cli.common import (
     ChildOption,
     DiskCheckOption,
@@ -62,7 +63,7 @@ def shards(
     recipe: Annotated[
         Recipe, Option(help="The whole picture, or the 224-pixel crop of the 2020 paper.")
     ] = FrameSettings.recipe,
-    seed: Annotated[int, Option(help="For the shuffle and for --hours.")] = 0,
+    seed: common.SeedOption = 0,
     out: OutOption = None,
     engine: EngineOption = None,
     workers: WorkersOption = None,
@@ -91,12 +92,10 @@ def shards(
             check_disk=disk_check,
             check_orientation=orientation_check,
         )
-    next_step = f"Next: headcam verify {short(summary.path)}"
-    next_step += f" --source {short(videos)}" * (dataset != "images")
-    look = [f"To see the recordings: headcam report -w {short(workspace)}"] * (dataset != "images")
-    report(
-        as_json, summary_fields(summary), [*describe_shards(summary, workspace), *look, next_step]
-    )
+    lines = list(describe_shards(summary, workspace))
+    if dataset != "images":
+        lines.append(f"To see the recordings: {common.program()} report -w {short(workspace)}")
+    report(as_json, summary_fields(summary), lines, f"headcam verify {short(summary.path)}")
 
 
 def verify(
@@ -104,7 +103,7 @@ def verify(
     source: Annotated[
         str | None, Option(metavar="VIDEOS", help="Also re-read frames from here, with decord.")
     ] = None,
-    samples: Annotated[int, Option(help="How many frames --source re-reads.")] = 64,
+    count: Annotated[int, Option(help="How many frames --source re-reads.")] = 64,
     engine: EngineOption = None,
     workers: WorkersOption = None,
     as_json: JsonOption = False,
@@ -112,9 +111,14 @@ def verify(
     """Check every byte of a shard set against its manifest, and the index against the tars."""
     with clear_errors(as_json):
         summary = headcam.verify_shards(
-            shard_dir, source, samples=samples, engine=engine, workers=workers
+            shard_dir, source, count=count, engine=engine, workers=workers
         )
-    report(as_json, {"ok": summary.ok} | summary_fields(summary), describe_verdict(summary))
+    next_step = "delete the set's bad files, and run `headcam shards` again."
+    if summary.ok:
+        next_step = common.train_on(summary.path)
+    report(
+        as_json, {"ok": summary.ok} | summary_fields(summary), describe_verdict(summary), next_step
+    )
     raise typer.Exit(0 if summary.ok else 1)
 
 
@@ -136,5 +140,4 @@ def describe_verdict(summary: "VerifySummary") -> Iterator[str]:
     else:
         yield f"{short(summary.path)} has {len(summary.problems):,} problem(s):"
         yield from listed(summary.problems)
-        yield "Delete the set's bad files, and run `headcam shards` again."
     yield from summary.notes

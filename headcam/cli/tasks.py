@@ -12,7 +12,7 @@ from headcam.cli import common, llm_options
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, report, short
 from headcam.cli.label import Worst
 from headcam.schemas.labels import UsableRule
-from headcam.schemas.mining import Device, LlmSettings
+from headcam.schemas.mining import LlmSettings
 from headcam.schemas.tasks import SPLITS, Breakdown, Sight, TaskSettings, parse_splits
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def build(
         str | None,
         Option(help="Shares, or just `test`.", show_default="train=60,val=20,test=20 from 30 days"),
     ] = None,
-    seed: int = TaskSettings.seed,
+    seed: common.SeedOption = TaskSettings.seed,
     child: common.ChildOption = None,
     balance: Annotated[bool, Option(help="Leave clips out until directions are even.")] = True,
     name_objects: Annotated[
@@ -58,8 +58,10 @@ def build(
         list[str] | None, Option(metavar="JSON", help="Boxes in place of detections.")
     ] = None,
     images: Annotated[str | None, Option(metavar="DIR", help="The pictures of --coco.")] = None,
-    detector: Annotated[str | None, Option(show_default="the one that `mine` used")] = None,
-    device: Annotated[Device, Option(help="For the detector.")] = "auto",
+    detector: Annotated[
+        str | None, Option(help="It finds the objects.", show_default="the one that `mine` used")
+    ] = None,
+    device: common.DeviceOption = "auto",
     engine: common.EngineOption = None,
     workers: common.WorkersOption = None,
     as_json: JsonOption = False,
@@ -86,8 +88,8 @@ def build(
         built = headcam.build_tasks(
             workspace, settings, name=name, device=device, engine=engine, workers=workers
         )
-    next_step = f"Next: headcam tasks run {_where(workspace, name)} --model NAME"
-    report(as_json, common.summary_fields(built), [*_describe_build(built), next_step])
+    next_step = f"headcam tasks run {_where(workspace, name)} --model NAME"
+    report(as_json, common.summary_fields(built), _describe_build(built), next_step)
 
 
 @app.command()
@@ -107,7 +109,7 @@ def run(
     max_tokens: Annotated[
         int | None, Option(help="For a reply.", show_default="1024 on a server, 32 here")
     ] = None,
-    device: Annotated[Device, Option(help="For a model that runs here.")] = "auto",
+    device: common.DeviceOption = "auto",
     base_url: llm_options.BaseUrl = None,
     allow_remote: llm_options.AllowRemote = False,
     concurrency: llm_options.Concurrency = LlmSettings.concurrency,
@@ -138,9 +140,9 @@ def run(
             engine=engine,
             workers=workers,
         )
-    next_step = f"Next: headcam tasks score {_where(workspace, name)}"
+    next_step = f"headcam tasks score {_where(workspace, name)}"
     next_step += f" --split {split}" * (split != "test")
-    report(as_json, asdict(ran), [*_describe_run(ran), next_step])
+    report(as_json, asdict(ran), _describe_run(ran), next_step)
     raise typer.Exit(1 if ran.unanswered else 0)
 
 
@@ -153,13 +155,14 @@ def score(
     name: Name = "benchmark",
     tasks: Tasks = None,
     split: Split = "test",
-    by: Annotated[Breakdown | None, Option(help="Print this breakdown too.")] = None,
+    per: Annotated[Breakdown | None, Option(help="Print this breakdown too.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare all models that were run with chance and the baselines, in a table and a plot."""
     with clear_errors(as_json):
         scored = headcam.score_tasks(workspace, files or (), name=name, tasks=tasks, split=split)
-    report(as_json, asdict(scored), _describe_scores(scored, by))
+    next_step = f"headcam tasks run {_where(workspace, name)} --model NAME  # to add a model"
+    report(as_json, asdict(scored), _describe_scores(scored, per), next_step)
 
 
 def _where(workspace: str, name: str) -> str:

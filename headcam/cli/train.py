@@ -1,5 +1,6 @@
 """`headcam train`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +12,8 @@ from typer import Argument, Option
 import headcam
 from headcam.cli.common import JsonOption, clear_errors, listed, printable, report, short
 from headcam.schemas.errors import UsageError
-from headcam.schemas.settings import FrameSettings, MethodName
+from headcam.schemas.settings import Device, FrameSettings, MethodName, require_range
+from headcam.storage.folders import folder_at
 
 if TYPE_CHECKING:
     from headcam.training.config import TrainConfig
@@ -46,6 +48,10 @@ def train(
     global_batch: Annotated[int | None, Option(help="Images in a step, over all ranks.")] = None,
     seed: Annotated[int | None, Option(help="For the weights, the order and the crops.")] = None,
     workers: Annotated[int | None, Option(help="Loader processes for each rank.")] = None,
+    ranks: Annotated[int, Option(help="Processes on this machine, one for each GPU.")] = 1,
+    device: Annotated[
+        Device | None, Option(help="Where the model runs.", show_default="auto")
+    ] = None,
     knn: Annotated[
         str | None, Option(metavar="DIR", help="Class folders for a k-NN probe during training.")
     ] = None,
@@ -60,49 +66,67 @@ def train(
 ) -> None:
     """Train a model on shard sets. Run it again to go on, after any kind of stop."""
     with clear_errors(as_json):
-        settings, shards = checked_config(context.params), training_sets(context.params)
+        require_range("--ranks", ranks, 1, 1024)
+        if ranks > 1 and "WORLD_SIZE" not in os.environ:
+            from headcam.jobs.ranks import run_ranks
+
+            check_training(context.params, ranks)
+            raise typer.Exit(run_ranks(context.obj, ranks))
+        settings, shards = _config(context.params), _training_sets(context.params)
         if data_only or out is None:
             rate = headcam.measure_input(settings, shards, steps)
             line = f"{rate.images_per_s:,.0f} images/s with {rate.workers} worker(s) for each rank."
             if rate.rank == 0:
-                report(as_json, asdict(rate), [line])
+                report(as_json, asdict(rate), [line], "drop --data-only to train.")
             return
         watch = _knn_probe(method, knn) if knn else None
         run = headcam.train(
             settings, shards, out, accept_changes=accept_changes, watch=watch, watch_every=knn_every
         )
     if run.rank == 0:
-        lines = [f"Stopped and saved at step {run.step:,}. Run the command again to go on."]
+        line, next_step = f"Stopped and saved at step {run.step:,}.", "run it again to go on."
         if run.finished:
-            lines = [
-                f"Trained to step {run.step:,}. Logs and checkpoint: {short(out)}",
-                f"Next: {_next_step(method, str(run.exported), shards[0])}",
-            ]
-        report(as_json, asdict(run), lines)
+            line = f"Trained to step {run.step:,}. Logs and checkpoint: {short(out)}"
+            next_step = _next_step(method, str(run.exported), shards[0])
+        report(as_json, asdict(run), [line], next_step)
     raise typer.Exit(0 if run.finished else 130)
 
 
-def checked_config(options: dict[str, Any]) -> "TrainConfig":
+def check_training(options: dict[str, Any], ranks: int) -> None:
+    """So that a mistake shows once, and before any wait. Nothing is written."""
+    config = _config(options)
+    from headcam.shards.stream import open_sets, require_even_shares
+    from headcam.sources.images import find_images
+    from headcam.training.data import require_readable
+
+    require_even_shares(config.global_batch, ranks)
+    if options["images"]:
+        find_images(folder_at(options["images"]), None, 0, options["out"])
+    else:
+        require_readable(open_sets(options["shards"]), config.codebook())
+
+
+def _config(options: dict[str, Any]) -> "TrainConfig":
     """The settings that the command's options stand for."""
     if not options["out"] and not options["data_only"]:
         raise UsageError("Give --out, a folder for the checkpoints and logs.")
     if bool(options["shards"]) == bool(options["images"]):
         raise UsageError("Give either --shards, such as workspace/shards/S, or --images.")
+    if options["images"] and not options["out"]:
+        raise UsageError("--images needs --out, where its shards are kept.")
     from headcam.training.methods import parse_overrides
 
     overrides = parse_overrides(options["overrides"] or ())
-    for name in ("steps", "global_batch", "seed", "workers", "vqgan", "init"):
+    for name in ("steps", "global_batch", "seed", "workers", "device", "vqgan", "init"):
         if options[name] is not None:
             overrides[name] = options[name]
     return headcam.train_config(options["method"], options["preset"], options["config"], overrides)
 
 
-def training_sets(options: dict[str, Any]) -> list[str]:
+def _training_sets(options: dict[str, Any]) -> list[str]:
     """A folder of images is sharded into the run's folder, once."""
     if not options["images"]:
         return list(options["shards"])
-    if not options["out"]:
-        raise UsageError("--images needs --out, where its shards are kept.")
     source, place = headcam.Source(options["images"], "images"), Path(options["out"], "images")
     made = headcam.make_shards(source, place, frames=FrameSettings(short_side=288), engine="local")
     for line in listed(made.problems):
@@ -123,5 +147,5 @@ def _next_step(method: MethodName, exported: str, shards: str) -> str:
     if method == "vqgan":
         return f"headcam tokenize --shards {short(shards)} --vqgan {short(exported)}"
     if method == "gpt":
-        return f"headcam complete {short(exported)} IMAGES"
+        return f"headcam complete {short(exported)}"
     return f"headcam eval probe --model {short(exported)} --data CLASS_FOLDERS"

@@ -13,8 +13,7 @@ from headcam.evaluation.epochs import Scores, best_epoch, zeroed
 from headcam.evaluation.features import Features, stamps
 from headcam.schemas.errors import UsageError
 from headcam.schemas.evaluation import EvalDataset, Protocol, Result
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location, require_range, require_seed
+from headcam.schemas.settings import Device, Location, require_range, require_seed
 
 Tests = dict[str, tuple[torch.Tensor, torch.Tensor]]
 

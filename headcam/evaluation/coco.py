@@ -18,8 +18,7 @@ from headcam.evaluation.features import Arrays, Features, as_tensor, stamps
 from headcam.evaluation.masks import VOID, confusion, mean_iou
 from headcam.evaluation.readouts import validated_linear
 from headcam.schemas.evaluation import Protocol, Result
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location, require_choice, require_range, require_seed
+from headcam.schemas.settings import Device, Location, require_choice, require_range, require_seed
 from headcam.shards.chance import seed_of
 from headcam.sources.listing import lot
 

@@ -15,8 +15,7 @@ from headcam.evaluation.masks import VOID, contour_score, region_score
 from headcam.evaluation.propagation import propagate
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.evaluation import Result
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location
+from headcam.schemas.settings import Device, Location
 from headcam.storage.folders import read_file
 
 Labels = NDArray[np.uint8]

@@ -20,8 +20,7 @@ from headcam.models.pretrained import Encoder
 from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location, require_choice
+from headcam.schemas.settings import Device, Location, require_choice
 from headcam.shards.chance import seed_of, uniform
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.workspace import Workspace

@@ -16,8 +16,7 @@ from headcam.models.model_files import misfit, read_pickled
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location
+from headcam.schemas.settings import Device, Location
 from headcam.storage.folders import read_file
 from headcam.storage.workspace import Workspace
 

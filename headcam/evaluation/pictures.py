@@ -15,8 +15,7 @@ from headcam.evaluation.datasets import Example, Splits
 from headcam.evaluation.features import Features, centre
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.evaluation import EvalDataset, Picture
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import Location, require_choice
+from headcam.schemas.settings import Device, Location, require_choice
 from headcam.sources.listing import lot
 from headcam.storage.figures import write_figure
 

@@ -27,7 +27,10 @@ class Linear(NamedTuple):
         return flat.view(len(vectors), *self.bias.shape)
 
     def guesses(self, vectors: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self(part).argmax(-1).cpu() for part in torch.split(vectors, _ROWS)])
+        found = torch.empty(len(vectors), len(self.bias), dtype=torch.long)
+        for start in range(0, len(vectors), _ROWS):
+            found[start : start + _ROWS] = self(vectors[start : start + _ROWS]).argmax(-1)
+        return found
 
 
 def accuracy(guesses: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -46,8 +49,9 @@ def fit_linear(
 ) -> Linear:
     """Logistic regression on standardised features, for all the L2 penalties in one pass."""
     parts, count, width = torch.split(vectors, _ROWS), *vectors.shape
-    mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / count
-    variance = torch.stack([(part - mean).square().sum(0) for part in parts]).sum(0) / count
+    # Running sums: a list of small results would pin each large temporary's place in the heap.
+    mean = sum((part.float().sum(0) for part in parts), torch.zeros(width)) / count
+    variance = sum(((part - mean).square().sum(0) for part in parts), torch.zeros(width)) / count
     mean, scale = mean.to(device), (variance + 1e-4 * variance.mean() + 1e-12).rsqrt().to(device)
     weight = torch.zeros(len(penalties), classes, width, device=device, requires_grad=True)
     bias = torch.zeros(len(penalties), classes, device=device, requires_grad=True)

@@ -16,7 +16,7 @@ from headcam.evaluation.davis import davis
 from headcam.evaluation.features import stamps
 from headcam.evaluation.fid import fid
 from headcam.jobs.job import open_job
-from headcam.jobs.local import wants_gpu
+from headcam.jobs.local import workers_device
 from headcam.jobs.stage import Failure, Needs, Stage, UnitError
 from headcam.models.pretrained import Encoder
 from headcam.models.weights import located
@@ -24,8 +24,7 @@ from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import EngineName, Location, require_choice
+from headcam.schemas.settings import Device, EngineName, Location, require_choice
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.folders import folder_at
 from headcam.storage.workspace import Workspace
@@ -119,7 +118,7 @@ def run_suite(
     }
     if "imagenet-ood" in data and "imagenet" not in data:
         raise UsageError("imagenet-ood trains on ImageNet. Add --task imagenet=DIR.")
-    space, on_gpu = Workspace.at(workspace), wants_gpu(device)
+    space, place = Workspace.at(workspace), workers_device(device)
     folder, units = space.root / "evals", {}
     states = {place: _state(place) for place in data.values()}
     weights = {name: _model_state(located(name)) for name in names}
@@ -136,9 +135,9 @@ def run_suite(
             "workspace": str(space.root),
             "protocol": protocol,
             "seed": seed,
+            "device": place,
             "progress": False,
         }
-        more["device"] = "cuda" if on_gpu else "cpu"
         units[name, task] = _Unit(model, task, data[task], more, folder / "results" / f"{key}.json")
 
     missing = [unit for unit in units.values() if not unit.file.exists()]
@@ -148,7 +147,7 @@ def run_suite(
         "evaluations",
         lambda _: 1,
         lambda _: 14 * 86_400,
-        needs=Needs(gpus=on_gpu),
+        needs=Needs(gpus=place == "cuda"),
     )
     inputs = [folder_at(place) for place in data.values()]
     with (

@@ -19,8 +19,8 @@ from headcam.models.gpt import Gpt
 from headcam.models.vqgan import Vqgan
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.mining import Device
 from headcam.schemas.settings import (
+    Device,
     FrameSettings,
     Location,
     require_choice,

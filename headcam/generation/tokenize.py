@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import get_args
 
 import torch
 
 from headcam.jobs.job import open_job
-from headcam.jobs.local import wants_gpu
+from headcam.jobs.local import workers_device
 from headcam.jobs.stage import Needs
 from headcam.models.vqgan import Vqgan, load_vqgan
 from headcam.models.weights import located
 from headcam.pipelines.write_set import claim, finished_set, write_missing_shards
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import EngineName, Location, require_choice, require_set_name
+from headcam.schemas.settings import Device, EngineName, Location, require_set_name
 from headcam.shards.index import DESCRIBED, open_index
 from headcam.shards.shard_set import ShardSet
 from headcam.shards.staging import Staging, require_replaceable
@@ -84,7 +82,6 @@ def tokenize(
     progress: bool = True,
 ) -> TokenSummary:
     """Make the set `NAME-tokens`, by default beside the frames' set, from each frame's centre."""
-    require_choice("device", device, get_args(Device))
     frames = ShardSet(shards)
     source, made_from = frames.folder, frames.manifest
     if "codebook" in made_from.settings:
@@ -96,13 +93,13 @@ def tokenize(
     model = load_vqgan(vqgan)
     about = {"codebook": model.codebook(), "codes": model.codes, "tokens_a_side": model.side}
     staging = Staging(target.parent, name, fingerprint(made_from.fingerprint, about))
-    on_gpu, count = wants_gpu(device), len(made_from.shards)
+    place, count = workers_device(device), len(made_from.shards)
     work = _Tokenize(
         source,
         made_from.fingerprint,
         located(str(vqgan)),
         model.codebook(),
-        "cuda" if on_gpu else "cpu",
+        place,
         staging,
     )
     job = (Workspace.at(workspace), f"shards-{name}", [source], engine, workers, progress)
@@ -111,7 +108,9 @@ def tokenize(
         if rebuilt := not (manifest := finished_set(staging, runner)):
             size = len(frames) * (2 * model.side**2 + OVERHEAD_BYTES) * check_disk
             limit_s = 300 + 30 * made_from.shards[0].frames  # a core takes seconds for a frame
-            needs = Needs(gpus=on_gpu / 2)  # one decodes JPEGs while the other has the GPU
+            needs = Needs(
+                gpus=(place == "cuda") / 2
+            )  # one decodes JPEGs while the other has the GPU
             write_missing_shards(
                 staging, count, int, work, limit_s, size, runner, "tokenize", needs
             )

@@ -13,11 +13,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from headcam.jobs.engine import OnReply, Reply, thread_limits
 from headcam.jobs.stage import Needs
 from headcam.schemas.errors import HeadcamError
+from headcam.schemas.settings import Device, require_choice
 
 
 class LocalWorker:
@@ -104,8 +105,10 @@ def usable_cores() -> int:
     return cores
 
 
-def wants_gpu(device: str) -> bool:
-    return device == "cuda" or (device == "auto" and bool(visible_gpus()))
+def workers_device(device: str) -> str:
+    """`cuda` or `cpu`, without importing torch."""
+    require_choice("device", device, get_args(Device))
+    return "cuda" if device == "cuda" or (device == "auto" and visible_gpus()) else "cpu"
 
 
 def visible_gpus() -> list[str]:

@@ -91,7 +91,10 @@ class RayEngine:
         return min(self._limit or count, int(resources["GPU"] / needs.gpus))
 
     def start_worker(self, needs: Needs, on_reply: OnReply) -> RayWorker:
-        actor = self._actors.options(num_cpus=needs.cpus, num_gpus=needs.gpus).remote(
+        if needs.cpus > 1:  # an actor that fits on no node would wait for ever, without a word
+            sizes = [node["Resources"].get("CPU", 0) for node in self._ray.nodes() if node["Alive"]]
+            needs = needs._replace(cpus=min(needs.cpus, max([*sizes, 1])))
+        actor = self._actors.options(num_cpus=needs.cpus, num_gpus=float(needs.gpus)).remote(
             needs, headcam.__version__, self._shared_paths
         )
         self._workers.append(RayWorker(actor, on_reply))

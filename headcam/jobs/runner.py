@@ -38,7 +38,7 @@ class Runner:
         self._engine_name = engine or ("ray" if os.environ.get("RAY_ADDRESS") else "local")
         require_choice("engine", self._engine_name, get_args(EngineName))
         if self._engine_name == "ray":
-            require_extra("ray", "cluster")
+            require_extra("cluster")
         self._shared_paths = [folder.path for folder in shared if isinstance(folder, LocalFolder)]
         if workers is not None:
             require_range("--workers", workers, 1, 100_000)

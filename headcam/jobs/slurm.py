@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from headcam import privacy
 from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.schemas.settings import Location, Spread, require_range
 from headcam.storage.atomic import writing
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import submitit
 
 _MAX_TIMEOUTS = 20
+_USERS_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SBATCH_", "SUBMITIT_PREEMPT_SIGNAL")
 
 
 @dataclass(frozen=True)
@@ -74,21 +76,25 @@ def submit(
     spread = spread or ("ranks" if command and command[0] == "train" else "ray")
     executor = _executor(command, allocation, workspace)
     if spread == "ray":
-        require_extra("ray", "cluster")
+        require_extra("cluster")
     if not shutil.which("sbatch"):
         raise HeadcamError(
             "sbatch is not on PATH. Run this on the cluster's login node; "
             "--dry-run shows the script anywhere."
         )
     from submitit.core.utils import FailedJobError
+    from submitit.helpers import clean_env
 
     from headcam.jobs.slurm_task import SlurmTask
 
     with writing(executor.folder):
         executor.folder.mkdir(parents=True, exist_ok=True)
         executor.folder.chmod(0o700)  # it holds the job's pickle and the cluster's token
+    own = {name: value for name, value in os.environ.items() if name.startswith(_USERS_VARIABLES)}
     try:
-        job = executor.submit(SlurmTask(list(command), os.getcwd(), spread, allocation.gpus))
+        # Submitted from within a job, it would inherit that job's CPUs and memory, and fail.
+        with clean_env(), privacy.switched(own):
+            job = executor.submit(SlurmTask(list(command), os.getcwd(), spread, allocation.gpus))
     except FailedJobError as error:
         reason = " ".join(str(error).split())
         raise HeadcamError(f"SLURM refused the job: {reason}. Change what it names.") from error
@@ -98,7 +104,7 @@ def submit(
 def _executor(
     command: Sequence[str], allocation: Allocation, workspace: Location
 ) -> "submitit.SlurmExecutor":
-    require_extra("submitit", "cluster")
+    require_extra("cluster")
     import submitit
 
     class AnywhereExecutor(submitit.SlurmExecutor):

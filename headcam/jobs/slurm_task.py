@@ -8,10 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -19,12 +18,13 @@ import submitit
 
 from headcam import privacy
 from headcam.jobs.local import usable_cores
+from headcam.jobs.ranks import CHECKPOINT_GRACE_S, Copies, file_rendezvous, rank_environments
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Spread
 
 _POLL_S = 0.5
 # How long a command gets to stop. The job must still requeue itself before SLURM kills it.
-_GRACE_S, _CHECKPOINT_GRACE_S = 5, 60
+_GRACE_S = 5
 
 
 @dataclass
@@ -33,7 +33,7 @@ class SlurmTask:
     folder: str
     spread: Spread
     gpus: int
-    _processes: "list[subprocess.Popen[bytes]]" = field(default_factory=list)
+    _copies: Copies | None = None
 
     def __call__(self) -> None:
         job = submitit.JobEnvironment()
@@ -62,48 +62,27 @@ class SlurmTask:
             sys.exit(f"Error: {error}")
 
     def _run(self, environments: list[dict[str, str]]) -> None:
-        """The command once for each environment, until all are done or one has failed."""
-        try:
-            for environment in environments:
-                self._processes.append(
-                    subprocess.Popen(
-                        [sys.executable, "-m", "headcam", *self.command],
-                        env=os.environ | environment,
-                        preexec_fn=lambda: _ignore(signal.SIGUSR2),  # that one is for us
-                    )
-                )
-            # `wait` holds a lock that signal handlers need.
-            while None in (statuses := [p.poll() for p in self._processes]) and not any(statuses):
-                time.sleep(_POLL_S)
-            if status := next(filter(None, statuses), 0):
+        self._copies = Copies(CHECKPOINT_GRACE_S if self.spread == "ranks" else _GRACE_S)
+        with closing(self._copies):
+            if status := self._copies.run(self.command, environments):
                 time.sleep(2)  # if a signal to the whole job ended it, ours is about to arrive
-                sys.exit(max(status, 1))
-        finally:
-            self._stop_command()
-
-    def _stop_command(self) -> None:
-        deadline = time.monotonic() + (_CHECKPOINT_GRACE_S if self.spread == "ranks" else _GRACE_S)
-        for process in self._processes:
-            process.terminate()
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()  # it resumes from that too
+                sys.exit(status)
 
     def _on_sigterm(self, job: submitit.JobEnvironment) -> None:
         """It means `scancel` or pre-emption, of which most clusters give no other sign."""
         _ignore(signal.SIGTERM)
         state = _show("job", job.job_id)
         if state.get("PreemptTime", "")[:1].isdigit() and state.get("JobState") == "RUNNING":
-            signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues
+            signal.raise_signal(signal.Signals[f"SIG{job.USR_SIG}"])  # submitit's handler requeues
         else:
             sys.exit(128 + signal.SIGTERM)
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this before it requeues. Every command resumes by being run again."""
         _ignore(signal.SIGTERM, signal.SIGUSR2)
-        self._stop_command()
-        return submitit.helpers.DelayedSubmission(replace(self, _processes=[]))
+        if self._copies:
+            self._copies.close()
+        return submitit.helpers.DelayedSubmission(replace(self, _copies=None))
 
 
 @dataclass(frozen=True)
@@ -164,23 +143,16 @@ def _ranks(
     cpus: int,
     peer: str | None,
 ) -> list[dict[str, str]]:
-    """The variables that torchrun would give each of this node's ranks."""
-    shared = {"WORLD_SIZE": count * job.num_nodes, "LOCAL_WORLD_SIZE": count}
-    environment = {"OMP_NUM_THREADS": str(max(cpus // count, 1))}
-    if peer:
-        address, interface = _route_to(peer)
-        if job.global_rank == 0:
-            with socket.create_server((address, 0)) as free:
-                meeting.announce(f"tcp://{address}:{free.getsockname()[1]}", "")
-        if not (head := meeting.wait_for_head()):
-            raise HeadcamError("The job's first node has ended. Its log says why.")
-        rendezvous = head[0]
-        environment["GLOO_SOCKET_IFNAME"] = interface
-    else:  # a file, so that nothing listens
-        rendezvous = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/ranks"
-    environment = environment | dict(os.environ) | {"HEADCAM_RENDEZVOUS": rendezvous}
-    places = ({"RANK": job.global_rank * count + n, "LOCAL_RANK": n} for n in range(count))
-    return [environment | {k: str(v) for k, v in (shared | place).items()} for place in places]
+    if not peer:
+        return rank_environments(stack.enter_context(file_rendezvous()), count, cpus)
+    address, interface = _route_to(peer)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if job.global_rank == 0:
+        with socket.create_server((address, 0)) as free:
+            meeting.announce(f"tcp://{address}:{free.getsockname()[1]}", "")
+    if not (head := meeting.wait_for_head()):
+        raise HeadcamError("The job's first node has ended. Its log says why.")
+    return rank_environments(head[0], count, cpus, job.global_rank, job.num_nodes)
 
 
 def _route_to(peer: str) -> tuple[str, str]:

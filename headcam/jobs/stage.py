@@ -41,4 +41,4 @@ class Stage(Generic[Unit, Result]):
     """After this long, the worker counts as hung."""
     split: Callable[[Unit], Sequence[Unit]] = lambda unit: [unit]
     """The parts of a failed unit, which are tried alone so that only the culprit is lost."""
-    needs: Needs = Needs()  # noqa: RUF009
+    needs: Needs = Needs()

@@ -55,8 +55,8 @@ class MiningEstimate:
 
 def mine(
     workspace: Location = "workspace",
-    settings: MineSettings = MineSettings(),  # noqa: B008 - frozen
-    llm: LlmSettings = LlmSettings(),  # noqa: B008 - frozen
+    settings: MineSettings = MineSettings(),
+    llm: LlmSettings = LlmSettings(),
     *,
     engine: EngineName | None = None,
     workers: int | None = None,
@@ -124,8 +124,8 @@ def mine(
 
 def estimate_mining(
     workspace: Location = "workspace",
-    settings: MineSettings = MineSettings(),  # noqa: B008 - frozen
-    llm: LlmSettings = LlmSettings(),  # noqa: B008 - frozen
+    settings: MineSettings = MineSettings(),
+    llm: LlmSettings = LlmSettings(),
     *,
     engine: EngineName | None = None,
     workers: int | None = None,

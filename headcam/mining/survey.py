@@ -15,7 +15,12 @@ from headcam.pipelines.footage import Footage, Reel
 from headcam.schemas import versions
 from headcam.schemas.quality import DARK
 from headcam.storage.frame_store import FrameStore
-from headcam.storage.tables import load_table, numpy_column, save_table, versioned_schema
+from headcam.storage.tables import (
+    load_table,
+    numpy_column,
+    save_table,
+    versioned_schema,
+)
 from headcam.storage.workspace import Workspace
 from headcam.video.quality import sharpness
 
@@ -71,7 +76,7 @@ class Survey:
         return list(best[kept].tolist())
 
 
-_SCHEMA = versioned_schema(versions.MINING, **{f.name: pa.float64() for f in fields(Survey)})
+SCHEMA = versioned_schema(versions.MINING, **{f.name: pa.float64() for f in fields(Survey)})
 
 
 def survey_path(workspace: Workspace, footage: Footage) -> Path:
@@ -80,10 +85,10 @@ def survey_path(workspace: Workspace, footage: Footage) -> Path:
 
 def surveyed(workspace: Workspace, footage: Footage) -> tuple[Reel, Survey]:
     reel, path = footage.reel(FrameStore(workspace)), survey_path(workspace, footage)
-    if table := load_table(path, _SCHEMA):
+    if table := load_table(path, SCHEMA):
         return reel, Survey(*(numpy_column(column) for column in table.columns))
     result = survey(reel)
-    save_table(path, {name: getattr(result, name) for name in _SCHEMA.names}, _SCHEMA)
+    save_table(path, {name: getattr(result, name) for name in SCHEMA.names}, SCHEMA)
     return reel, result
 
 

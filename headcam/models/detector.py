@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headcam import privacy
-from headcam.jobs.local import wants_gpu
+from headcam.jobs.local import workers_device
 from headcam.jobs.stage import Needs
 from headcam.models.weights import identity, located
 from headcam.schemas.errors import require_extra
@@ -49,7 +49,7 @@ class DetectorSpec:
 
     @classmethod
     def named(cls, name: str, size: int | None, device: str) -> "DetectorSpec":
-        return cls(located(name), size, "cuda" if wants_gpu(device) else "cpu")
+        return cls(located(name), size, workers_device(device))
 
     @property
     def needs(self) -> Needs:
@@ -68,7 +68,7 @@ class DetectorSpec:
         return name.endswith(".pt") or (name.startswith("yoloe") and not Path(self.name).is_dir())
 
     def require_installed(self) -> None:
-        require_extra(*(("ultralytics", "yoloe") if self.is_yoloe else ("transformers", "mine")))
+        require_extra("yoloe" if self.is_yoloe else "mine")
 
 
 @lru_cache(maxsize=1)

@@ -21,6 +21,7 @@ from headcam.storage.atomic import atomic_file
 
 MAX_REQUESTS, MAX_BYTES = 50_000, 200_000_000
 POLL_S = 30.0
+_FILES_LAST_S = 30 * 86_400
 _MAX_OPEN = 32
 _MAX_FAILED_BATCHES = 3
 _ENDPOINT: Final = "/v1/chat/completions"
@@ -72,7 +73,7 @@ class Batches:
         try:
             while len(self._open) > leave:
                 with self._server.errors():
-                    if not [order for order in list(self._open) if self._settle(order)]:
+                    if not [order for order in list(self._open) if self._has_ended(order)]:
                         time.sleep(POLL_S)
         except ServerError as error:
             raise self._stopped(error) from error
@@ -144,6 +145,23 @@ class Batches:
                 break
         return None
 
+    def _has_ended(self, order: _Order) -> bool:
+        import openai
+
+        try:
+            return self._settle(order)
+        except (openai.NotFoundError, openai.BadRequestError):
+            # Before then it is more likely another key's, and must not be paid for twice.
+            if time.time() < order.created_at + _FILES_LAST_S:
+                raise
+        self._say(f"The server has deleted a batch of {len(order.tries):,} old request(s).")
+        self._close(order)
+        return True
+
+    def _close(self, order: _Order) -> None:
+        self._path(order).unlink()
+        self._open.remove(order)
+
     def _settle(self, order: _Order) -> bool:
         """Whether the batch has ended."""
         client = self._server.client
@@ -161,8 +179,7 @@ class Batches:
                 # The request of a malformed line is sent again.
                 with suppress(ValueError, LookupError, TypeError, AttributeError, ServerError):
                     errors += self._store(order, json.loads(line))
-        self._path(order).unlink()
-        self._open.remove(order)
+        self._close(order)
         for file in (order.file_id, *files):  # the frames need not stay on the server
             with suppress(ServerError, HeadcamError), self._server.errors():
                 client.files.delete(file)

@@ -51,7 +51,7 @@ class Server:
     def client(self) -> "openai.OpenAI":
         """The only way to the server, so that nothing gets past the consent rule."""
         self.require_consent()
-        require_extra("openai", "mine")
+        require_extra("mine")
         import openai
 
         key = os.environ.get("OPENAI_API_KEY", "").strip()
@@ -106,7 +106,7 @@ class Server:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Sorts the SDK's errors into those that end the run and those of one request."""
-        require_extra("openai", "mine")
+        require_extra("mine")
         import openai
 
         try:

@@ -140,7 +140,7 @@ def _selectors(view: View) -> dict[str, Callable[[Video], bool]]:
 
 
 def _exclude(workspace: Workspace, view: View, choice: Choice) -> None:
-    finder = Finder(video for _, video in read_catalog(workspace))
+    finder = Finder(video for _, video, _ in read_catalog(workspace))
     purged = Withdrawals(workspace).spans
     spans: dict[str, set[Interval]] = {}
     for exclusion in (each for file in view.exclude for each in read_exclusions(file)):
@@ -148,7 +148,7 @@ def _exclude(workspace: Workspace, view: View, choice: Choice) -> None:
         if not (found or view.ignore_unknown or key_of("name", exclusion.name) in purged):
             raise unknown(exclusion)
         for video in found:
-            spans.setdefault(video.probe.content_id[:16], set()).add(exclusion.span)
+            spans.setdefault(video.id, set()).add(exclusion.span)
     choice.keep("excluded", lambda part: WHOLE not in spans.get(part.id, ()))
     choice.parts = [part.without("excluded", spans.get(part.id, ())) for part in choice.parts]
 

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from headcam.jobs.job import active_jobs
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
+from headcam.schemas.videos import Video
 from headcam.shards.index import open_index
 from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.manifest import MANIFEST
 from headcam.shards.staging import require_replaceable
 from headcam.storage.atomic import UNFINISHED
-from headcam.storage.catalog import read_rows
+from headcam.storage.catalog import read_catalog
 from headcam.storage.folders import LocalFolder, folder_at
 from headcam.storage.frame_store import FrameStore
 from headcam.storage.workspace import Workspace
@@ -66,15 +67,15 @@ def plan_clean(workspace: Location = "workspace", shards: bool = False) -> Clean
     plan, store = CleanPlan(space), FrameStore(space)
     plan.add(_LEFTOVERS, [*space.unfinished_files(), *space.shards.glob(f".*{UNFINISHED}")])
 
-    rows = [row for row in read_rows(space) if _is_at_hand(row["root"], row["video"], row["stamp"])]
-    at_hand = {row["content_id"] for row in rows}
+    videos = [video for root, video, _ in read_catalog(space) if _is_at_hand(root, video)]
+    at_hand = {video.probe.content_id for video in videos}
     only_copies = {p.unit for p in store.pieces().values() if p.content_id not in at_hand}
     plan.add("stored frames", [path for unit, path in store.files() if unit not in only_copies])
     if only_copies:
         plan.kept.append("stored frames whose videos are gone or changed")
 
     if shards:
-        known = {key_start(row["dataset"], row["content_id"]) for row in rows}
+        known = {key_start(video.recording.dataset, video.id) for video in videos}
         for path in sorted(manifest.parent for manifest in space.shards.glob(f"[!.]*/{MANIFEST}")):
             try:
                 require_replaceable(LocalFolder(str(path)))
@@ -92,9 +93,9 @@ def _require_idle(workspace: Workspace) -> None:
         raise HeadcamError(f"{active[0]} is running in {workspace.root}. Clean once it has ended.")
 
 
-def _is_at_hand(root: str, video: str, stamp: str) -> bool:
+def _is_at_hand(root: str, video: Video) -> bool:
     with suppress(OSError, HeadcamError):
-        return folder_at(root).state(video).stamp == stamp
+        return folder_at(root).state(video.recording.video).stamp == video.probe.stamp
     return False
 
 

@@ -51,7 +51,7 @@ class Footage:
 
     @property
     def id(self) -> str:
-        return self.video.probe.content_id[:16]
+        return self.video.id
 
     @property
     def name(self) -> str:

@@ -62,7 +62,7 @@ def make_shards(
     workspace: Location = "workspace",
     *,
     name: str | None = None,
-    frames: FrameSettings = FrameSettings(),  # noqa: B008 - frozen
+    frames: FrameSettings = FrameSettings(),
     seed: int = 0,
     out: Location | None = None,
     engine: EngineName | None = None,

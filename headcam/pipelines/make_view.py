@@ -70,7 +70,7 @@ class _Place:
 
 def pack(
     workspace: Location = "workspace",
-    view: View = View(),  # noqa: B008 - frozen
+    view: View = View(),
     *,
     name: str | None = None,
     like: Location | None = None,
@@ -177,7 +177,7 @@ def _parts_in(manifest: Manifest, workspace: Workspace) -> Iterator[Part]:
         "fps": manifest.settings.get("stored_fps", manifest.settings["fps"])
     }
     settings = FrameSettings(**{field.name: given[field.name] for field in fields(FrameSettings)})
-    videos = {video.probe.content_id[:16]: video for _, video in reversed(read_videos(workspace))}
+    videos = {video.id: video for _, video in reversed(read_videos(workspace))}
     stored = FrameStore(workspace).pieces()
     for entry in manifest.recordings:
         if not (video := videos.get(entry["id"])):

@@ -45,7 +45,7 @@ class Part:
 
     @property
     def id(self) -> str:
-        return self.video.probe.content_id[:16]
+        return self.video.id
 
     @property
     def seconds(self) -> float:
@@ -76,7 +76,7 @@ class VideoText(NamedTuple):
     @classmethod
     def of(cls, video: Video) -> "VideoText":
         meta = json.dumps({name: getattr(video.recording, name) for name in META_FIELDS})
-        start = key_start(video.recording.dataset, video.probe.content_id)
+        start = key_start(video.recording.dataset, video.id)
         return cls(start, f'{meta[:-1]}, "time_s": '.encode())
 
 

@@ -44,15 +44,15 @@ def verify_shards(
     shards: Location,
     source: Location | None = None,
     *,
-    samples: int = 64,
+    count: int = 64,
     engine: EngineName | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> VerifySummary:
-    """Check every byte and index row. With `source`, decord also re-reads `samples` frames."""
-    require_range("--samples", samples, 1, 100_000)
+    """Check every byte and index row. With `source`, decord also re-reads `count` frames."""
+    require_range("--count", count, 1, 100_000)
     if source is not None:
-        require_extra("decord", "verify")
+        require_extra("verify")
     folder = folder_at(shards)
     manifest = read_manifest(folder)
     if source is not None and "codebook" in manifest.settings:
@@ -63,7 +63,7 @@ def verify_shards(
     with Runner(engine, workers, progress, shared=[folder]) as runner:
         _check_files(folder, manifest, summary, runner)
         if source is not None and summary.ok:
-            _check_source(ShardSet(shards), folder_at(source), samples, summary, runner)
+            _check_source(ShardSet(shards), folder_at(source), count, summary, runner)
     summary.problems.sort()
     return summary
 
@@ -111,12 +111,12 @@ def _check_shard(folder: Folder, unit: _ShardUnit) -> Finding | None:
 
 
 def _check_source(
-    frames: ShardSet, videos: Folder, samples: int, summary: VerifySummary, runner: Runner
+    frames: ShardSet, videos: Folder, count: int, summary: VerifySummary, runner: Runner
 ) -> None:
     videos = videos.parent if videos.is_file() else videos
     cropped = frames.manifest.settings["recipe"] == "2020"
     claims: dict[str, list[Claim]] = {}
-    for row in random.Random(0).sample(range(len(frames)), min(samples, len(frames))):
+    for row in random.Random(0).sample(range(len(frames)), min(count, len(frames))):
         jpg, meta = frames[row].jpg, frames[row].meta
         claim = Claim(meta["time_s"], jpg, meta["turned"], cropped)
         claims.setdefault(meta["video"], []).append(claim)

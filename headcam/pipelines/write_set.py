@@ -54,7 +54,7 @@ def write_missing_shards(
     size_bytes: int,
     runner: Runner,
     name: str = "pack",
-    needs: Needs = Needs(),  # noqa: B008 - a tuple
+    needs: Needs = Needs(),
 ) -> list[Result]:
     """`size_bytes` is the whole set's, or 0 for no check of the disk."""
     target, finished = staging.parent / staging.name, staging.finished_shards()

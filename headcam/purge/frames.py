@@ -17,7 +17,7 @@ _Fate = tuple[str, tuple[Interval, ...]]
 
 def purge_frames(workspace: Workspace, withdrawals: Withdrawals) -> int:
     store, untouched, fates = FrameStore(workspace), set(), dict[str, _Fate]()
-    for _, video in read_catalog(workspace):
+    for _, video, _ in read_catalog(workspace):
         if not withdrawals.spans_of(video):
             untouched.add(video.probe.content_id)
         elif after := withdrawals.applied(video):

@@ -9,7 +9,7 @@ from headcam.purge.records import purge_clips, purge_derived
 from headcam.purge.sets import purge_set, videos_in
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
-from headcam.schemas.videos import Interval, Probe, Recording, Video
+from headcam.schemas.videos import ID_DIGITS, Interval, Probe, Recording, Video
 from headcam.shards.manifest import MANIFEST
 from headcam.sources.exclusions import Finder, read_exclusions, unknown
 from headcam.storage.catalog import apply_withdrawals, read_catalog
@@ -69,9 +69,9 @@ def plan_purge(
     plan, catalog = PurgePlan(space, list(map(folder_at, (*own, *shards)))), read_catalog(space)
     if not catalog and not Withdrawals(space).spans:
         raise HeadcamError(f"{space.catalog} is missing or damaged. Run `headcam shards` first.")
-    videos = [video for _, video in catalog]
-    listed = {video.probe.content_id[:16] for video in videos}
-    finder = Finder([*videos, *(v for v in _traces(plan) if v.probe.content_id[:16] not in listed)])
+    videos = [video for _, video, _ in catalog]
+    listed = {video.id for video in videos}
+    finder = Finder([*videos, *(v for v in _traces(plan) if v.id not in listed)])
     before = Withdrawals(space).spans
     for exclusion in exclusions:
         found, name = finder.find(exclusion), key_of("name", exclusion.name)
@@ -89,7 +89,9 @@ def plan_purge(
         for key in keys:
             plan.keys.setdefault(key, set()).add(exclusion.span)
     pieces = (piece for each in FrameStore(space).units().values() for piece in each)
-    plan.strays = sum(piece.frames for piece in pieces if piece.content_id[:16] not in listed)
+    plan.strays = sum(
+        piece.frames for piece in pieces if piece.content_id[:ID_DIGITS] not in listed
+    )
     return plan
 
 
@@ -97,7 +99,10 @@ def _traces(plan: PurgePlan) -> Iterator[Video]:
     """A video that was deleted leaves the catalog, and may still be in sets and clips."""
     for folder in plan.sets:
         yield from videos_in(folder)
-    for clip in (*read_clips(plan.workspace.known_clips), *read_clips(plan.workspace.candidates)):
+    for clip in (
+        *read_clips(plan.workspace.known_clips, tracks=False),
+        *read_clips(plan.workspace.candidates, tracks=False),
+    ):
         yield Video(
             Recording(clip.video, "folder", clip.video, clip.subject), Probe("", clip.content_id)
         )

@@ -24,7 +24,7 @@ from headcam.task_sets.withdraw import Barred, withdraw
 
 def purge_clips(space: Workspace, withdrawals: Withdrawals) -> int:
     def spans(clip: Clip) -> set[tuple[float, float]]:
-        return set(withdrawals.spans.get(clip.content_id[:16], ()))
+        return set(withdrawals.spans.get(clip.recording, ()))
 
     tables = {path: read_clips(path) for path in (space.candidates, space.known_clips)}
     clips = [clip for each in tables.values() for clip in each]
@@ -51,7 +51,7 @@ def purge_derived(space: Workspace, named: Barred, withdrawals: Withdrawals) -> 
                 path.unlink()
     ReplyStore(space.replies).forget(tuple(named))
     record_decisions(space, [], forget=(key for key, spans in named.items() if WHOLE in spans))
-    gone = {v.recording.video for _, v in read_catalog(space) if not withdrawals.applied(v)}
+    gone = {v.recording.video for _, v, _ in read_catalog(space) if not withdrawals.applied(v)}
     for table in (space.clips / "problems.csv", space.orientation_table):
         _drop_rows(table, gone)
     unfinished = (

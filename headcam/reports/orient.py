@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from headcam.jobs.job import open_job
-from headcam.jobs.local import wants_gpu
+from headcam.jobs.local import workers_device
 from headcam.models.weights import located
 from headcam.pipelines.footage import Footage, stored_footage
 from headcam.pipelines.orientation.check import check_orientation, oriented
 from headcam.pipelines.orientation.features import Look
 from headcam.reports.sheets import MOST_SHEETS, sheet_urls
 from headcam.schemas.errors import HeadcamError, require_extra
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import EngineName, Location, require_choice
+from headcam.schemas.settings import Device, EngineName, Location
 from headcam.sources.find import dataset_module
 from headcam.sources.video_tables import merge_orientation, upright_in
 from headcam.storage.atomic import write_if_changed
@@ -60,10 +59,9 @@ def orient(
     progress: bool = True,
 ) -> OrientSummary:
     """`table` is an `orientation.csv` to keep in the workspace. No video is opened."""
-    require_choice("device", device, get_args(Device))
     space = Workspace.existing(workspace)
     if backbone:
-        require_extra("transformers", "mine")
+        require_extra("mine")
     with open_job(space, "orient", [], engine, workers, progress) as runner:
         if not (videos := stored_footage(space, child, least_fps=0)):
             raise HeadcamError(f"{space.root} has no such frames. Run `headcam shards` first.")
@@ -72,8 +70,9 @@ def orient(
         saved = _saved(space, videos)
         videos = [_in_table(footage) if footage.id in saved else footage for footage in videos]
         fitted = [f for f in videos if saved.get(f.id) in (None, f.video.recording.turned)]
-        on_gpu = bool(backbone) and wants_gpu(device)
-        look = Look(space, backbone and located(backbone), "cuda" if on_gpu else "cpu")
+        look = Look(
+            space, backbone and located(backbone), workers_device(device) if backbone else "cpu"
+        )
         checked, decisions = check_orientation(fitted, look, runner), read_decisions(space)
         rows = [_row(f, saved.get(f.id), decisions.get(f.id), checked.scores) for f in videos]
         shown = sorted(rows, key=lambda row: (row.sureness, row.footage.name))[:MOST_SHEETS]

@@ -19,7 +19,7 @@ from headcam.schemas.settings import EngineName, Location
 from headcam.schemas.videos import Video, age_in_months
 from headcam.shards.manifest import MANIFEST, Manifest, read_manifest
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.catalog import read_rows, read_videos
+from headcam.storage.catalog import problems_in, read_catalog, read_videos
 from headcam.storage.disk import format_bytes
 from headcam.storage.folders import LocalFolder
 from headcam.storage.orientations import read_decisions
@@ -65,7 +65,7 @@ def write_report(
         stored = sorted(stored_footage(space, least_fps=0), key=lambda f: seen_order(f.video))
         # After `clean`, the catalog still knows the videos.
         videos = [f.video for f in stored] or [video for _, video in read_videos(space)]
-        problems = [(row["video"], row["problem"]) for row in read_rows(space) if row["problem"]]
+        problems = problems_in(read_catalog(space))
         groups, shown = _groups(videos, stored), some_of(stored)
         page = render_page(
             "report.html",
@@ -107,7 +107,7 @@ def _groups(videos: Sequence[Video], stored: Sequence[Footage]) -> list[_Group]:
         for video in each:
             if (days := video.recording.age_days) is not None:
                 by_month[int(age_in_months(days))] += video.usable_s / 3600  # type: ignore[assignment]
-        count = sum(frames.get(video.probe.content_id[:16], 0) for video in each)
+        count = sum(frames.get(video.id, 0) for video in each)
         groups.append(
             _Group(name, len(each), sum(v.usable_s for v in each) / 3600, count, by_month)
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headcam.schemas.videos import ID_DIGITS
+
 
 class Sighting(NamedTuple):
     """The object's box at a time, in shares of the picture's width and height."""
@@ -44,6 +46,11 @@ class Clip:
     turned: bool = False
     subject: str | None = None
     age_days: int | None = None
+
+    @property
+    def recording(self) -> str:
+        """Its video's id."""
+        return self.content_id[:ID_DIGITS]
 
 
 class Gap(NamedTuple):

@@ -1,5 +1,7 @@
 """Errors meant for the user. Each message names the file, the cause and the cure."""
 
+import shlex
+import sys
 from importlib.util import find_spec
 
 
@@ -11,26 +13,30 @@ class UsageError(HeadcamError):
     """The call itself is wrong. The command line exits with 2."""
 
 
-def require_extra(package: str, extra: str) -> None:
-    if not find_spec(package):
-        raise HeadcamError(
-            f"This needs {package}, which is not installed. "
-            f"In the headcam folder, run: pip install '.[{extra}]'"
-        )
+# What each extra of `pyproject.toml` lets us import. The first that has a package is suggested.
+_EXTRAS = {
+    "verify": "decord",
+    "cluster": "ray submitit psutil",
+    "s3": "s3fs",
+    "train": "torch timm numba tensorboard diffusers lpips safetensors",
+    "mine": "openai transformers torch timm",
+    "yoloe": "ultralytics open_clip openai",
+    "label": "label_studio_sdk",
+    "tasks": "jellyfish matplotlib",
+    "eval": "transformers diffusers matplotlib sklearn scipy pycocotools torch_fidelity",
+}
 
 
-def require_training() -> None:
-    for package in ("torch", "timm", "numba", "tensorboard", "diffusers", "lpips"):
-        require_extra(package, "train")
+def missing_extra(package: str, extra: str | None = None) -> HeadcamError:
+    package = package.partition(".")[0]
+    extra = extra or next((name for name, has in _EXTRAS.items() if package in has.split()), None)
+    # With this Python, pip takes the headcam that is installed, wherever that came from.
+    command = [sys.executable, "-m", "pip", "install", f"headcam[{extra}]" if extra else package]
+    return HeadcamError(f"This needs {package}, which is not installed. Run: {shlex.join(command)}")
 
 
-def require_evaluation() -> None:
-    for package in (
-        "transformers",
-        "diffusers",
-        "matplotlib",
-        "sklearn",
-        "pycocotools",
-        "torch_fidelity",
-    ):
-        require_extra(package, "eval")
+def require_extra(*extras: str) -> None:
+    for extra in extras:
+        for package in _EXTRAS[extra].split():
+            if not find_spec(package):
+                raise missing_extra(package, ",".join(extras))

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from headcam.schemas.errors import UsageError
-from headcam.schemas.settings import Location, require_choice, require_range
+from headcam.schemas.settings import Device, Location, require_choice, require_range
 
 Proposer = Literal["llm", "tracks"]
-Device = Literal["auto", "cpu", "cuda"]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ decode-order: the container stamps packets in storage order only, as AVI does wi
 """
 
 
+ID_DIGITS = 16
 DAYS_IN_A_MONTH = 365.25 / 12
 
 
@@ -101,6 +102,11 @@ class Video:
     def unknown(cls, name: str, dataset: str = "folder") -> "Video":
         """A file that was not read."""
         return cls(Recording(name, dataset, name), Probe(""))
+
+    @property
+    def id(self) -> str:
+        """Stands for the recording in all that must not name it."""
+        return self.probe.content_id[:ID_DIGITS]
 
     @property
     def usable_s(self) -> float:

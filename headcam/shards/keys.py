@@ -3,6 +3,6 @@
 TIME_DIGITS = 12
 
 
-def key_start(dataset: str, content_id: str) -> str:
+def key_start(dataset: str, video_id: str) -> str:
     """What the keys of one video share."""
-    return f"{dataset}_{content_id[:16]}_"
+    return f"{dataset}_{video_id}_"

@@ -1,6 +1,9 @@
 """Random access to the samples of a shard set."""
 
 import operator
+import re
+import shlex
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,6 +32,19 @@ class Sample:
     meta: dict[str, Any]
 
 
+_CAT = (
+    "import shutil, sys; from headcam.storage.folders import folder_at; "
+    "f = folder_at(sys.argv[1]); shutil.copyfileobj(f.parent.open(f.name), sys.stdout.buffer)"
+)
+
+
+def _stock_url(tar: str) -> str:
+    """webdataset cannot open S3, and cuts a path short at `#` or `?`. It can read a pipe."""
+    if not re.search(r"://|[#?]", tar):
+        return tar
+    return f"pipe:{shlex.join([sys.executable, '-c', _CAT, tar])}"
+
+
 class ShardSet:
     """`frames[i]`, `frames[key]` and `frames.at(video, time_s)`. Every read is checksummed.
 
@@ -47,7 +63,7 @@ class ShardSet:
     @property
     def urls(self) -> list[str]:
         """The tars, as `webdataset.WebDataset` takes them."""
-        return [str(self.folder / shard.name) for shard in self.manifest.shards]
+        return [_stock_url(str(self.folder / shard.name)) for shard in self.manifest.shards]
 
     @property
     def videos(self) -> list[str]:

@@ -94,11 +94,8 @@ class FrameStream:
         require_seed(seed)
         if rank is None and self.world_size not in (1, found_size):
             raise UsageError(f"world_size is {world_size}. Give rank too.")
-        if global_batch % self.world_size:
-            raise UsageError(
-                f"A global batch of {global_batch} does not divide among {self.world_size} ranks. "
-                f"Choose a multiple of {self.world_size}."
-            )
+        require_even_shares(global_batch, self.world_size)
+
         self.sets = open_sets(shards)
         self.global_batch, self.seed = global_batch, int(seed)
         self.start_step, self.stop_step = start_step, stop_step
@@ -166,6 +163,14 @@ class FrameStream:
         for step, places, epochs in zip(window.steps, window.places, window.epochs, strict=True):
             keys, jpgs, jsons = (list(map(c.__getitem__, places.tolist())) for c in columns)
             yield Batch(step, keys, jpgs, jsons, epochs.tolist(), self.seed)
+
+
+def require_even_shares(global_batch: int, ranks: int) -> None:
+    if global_batch % ranks:
+        raise UsageError(
+            f"A global batch of {global_batch} does not divide among {ranks} ranks. "
+            f"Choose a multiple of {ranks}."
+        )
 
 
 def open_sets(shards: Shards) -> list[ShardSet]:

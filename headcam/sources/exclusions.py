@@ -62,7 +62,7 @@ class Finder:
         for video in self._videos:
             recording, path = video.recording, video.recording.video.lower()
             parts = path.split("/")
-            keys = [("path", path), ("path", video.probe.content_id[:16]), ("stem", stem(path))]
+            keys = [("path", path), ("path", video.id), ("stem", stem(path))]
             keys += [
                 ("path", path.rpartition(".")[0]),
                 ("subject", (recording.subject or "").lower()),

@@ -51,6 +51,8 @@ def describe(listing: Listing, source: Source) -> None:
         listing.recordings.append(
             Recording(video, "kinetics", identity, label=label, split=split or by_path.split)
         )
+    if len(splits := sorted({each.split for each in listing.recordings if each.split})) > 1:
+        listing.notes.append(f"The clips are of several splits: {', '.join(splits)}.")
     if unlabelled := sum(recording.label is None for recording in listing.recordings):
         listing.notes.append(
             f"No label for {unlabelled} clip(s). If they have one, give its CSV with --metadata."

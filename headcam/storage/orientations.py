@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from headcam.schemas import versions
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.locks import locked
-from headcam.storage.tables import arrow_type, kept_rows, table_bytes, versioned_schema
+from headcam.storage.tables import (
+    kept_table,
+    records,
+    records_bytes,
+    records_schema,
+)
 from headcam.storage.workspace import Workspace
 
 
@@ -24,14 +27,12 @@ class Decision(NamedTuple):
     method: str
 
 
-_SCHEMA = versioned_schema(
-    versions.ORIENTATIONS, **{name: arrow_type(t) for name, t in Decision.__annotations__.items()}
-)
+_SCHEMA = records_schema(versions.ORIENTATIONS, Decision)
 
 
 def read_decisions(workspace: Workspace) -> dict[str, Decision]:
-    rows = kept_rows(workspace.root / "orientation.parquet", _SCHEMA, "delete it to decide anew")
-    return {row["recording"]: Decision(**row) for row in rows}
+    table = kept_table(workspace.root / "orientation.parquet", _SCHEMA, "delete it to decide anew")
+    return {each.recording: each for each in records(table, Decision)}
 
 
 def record_decisions(
@@ -39,7 +40,6 @@ def record_decisions(
 ) -> None:
     with locked(workspace.bookkeeping / "orientation.lock"):
         decisions = read_decisions(workspace) | {each.recording: each for each in news}
-        rows = [decisions[name]._asdict() for name in sorted(decisions.keys() - set(forget))]
+        rows = [decisions[name] for name in sorted(decisions.keys() - set(forget))]
         if decisions:
-            table = table_bytes(pa.Table.from_pylist(rows, _SCHEMA))
-            write_if_changed(workspace.root / "orientation.parquet", table)
+            write_if_changed(workspace.root / "orientation.parquet", records_bytes(rows, _SCHEMA))

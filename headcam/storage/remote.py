@@ -52,7 +52,7 @@ class RemoteFolder:
             files, path = fsspec.url_to_fs(self.url)
         except ImportError as error:
             if self.url.startswith("s3"):
-                require_extra("s3fs", "s3")
+                require_extra("s3")
             raise HeadcamError(f"Cannot open {self.url}: {error}") from error
         except ValueError as error:
             raise UsageError(f"Cannot open {self.url}: {error}. Check the URL.") from error

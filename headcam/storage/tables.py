@@ -1,8 +1,10 @@
 """Parquet files that carry their format version."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import pairwise, repeat
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, get_args, get_origin
+from typing import Any, BinaryIO, TypeVar, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.versions import require_version
 from headcam.storage.atomic import write_if_changed
+
+Record = TypeVar("Record")
 
 _VERSION_KEY = b"headcam.format_version"
 
@@ -75,12 +79,41 @@ def load_table(path: Path, schema: pa.Schema) -> pa.Table | None:
     return read_table(path.read_bytes(), schema, path) if path.exists() else None
 
 
-def kept_rows(path: Path, schema: pa.Schema, cure: str) -> list[dict[str, Any]]:
-    """Of a table that is no cache: none if it is missing, and an error if it is damaged."""
+def kept_table(path: Path, schema: pa.Schema, cure: str) -> pa.Table:
+    """One that is no cache: empty if it is missing, and an error if it is damaged."""
     table = load_table(path, schema)
     if table is None and path.exists():
         raise HeadcamError(f"{path} is damaged. Restore it from a copy, or {cure}.")
-    return [] if table is None else list(table.to_pylist())
+    return pa.Table.from_batches([], schema) if table is None else table
+
+
+def records(table: pa.Table, kind: type[Record]) -> list[Record]:
+    """A field without a column gets its default. Row by row, this takes ten times as long."""
+    columns = (
+        _values(table[name], type_) if name in table.schema.names else repeat(getattr(kind, name))
+        for name, type_ in kind.__annotations__.items()
+    )
+    return list(map(kind, *columns))
+
+
+def _values(column: pa.ChunkedArray, kind: Any) -> list[Any]:
+    if kind in (int, float) and not column.null_count:
+        return list(numpy_column(column).tolist())
+    if get_origin(kind) is not tuple or not len(column):
+        return list(column.to_pylist())
+    lists = column.combine_chunks()
+    members = records(pa.Table.from_struct_array(lists.flatten()), get_args(kind)[0])
+    ends = np.from_dlpack(lists.offsets)
+    return [tuple(members[start:stop]) for start, stop in pairwise((ends - ends[0]).tolist())]
+
+
+def records_schema(version: int, kind: type) -> pa.Schema:
+    return versioned_schema(version, **{n: arrow_type(t) for n, t in kind.__annotations__.items()})
+
+
+def records_bytes(rows: Collection[object], schema: pa.Schema) -> bytes:
+    columns = {name: list(map(attrgetter(name), rows)) for name in schema.names}
+    return table_bytes(table_from_columns(columns, schema))
 
 
 def save_table(path: Path, columns: Mapping[str, Any], schema: pa.Schema) -> None:

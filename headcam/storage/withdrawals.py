@@ -10,7 +10,11 @@ from headcam.schemas import versions
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Interval, Video
 from headcam.storage.atomic import atomic_file
-from headcam.storage.tables import kept_rows, table_bytes, versioned_schema
+from headcam.storage.tables import (
+    kept_table,
+    table_bytes,
+    versioned_schema,
+)
 from headcam.storage.workspace import Workspace
 
 WHOLE = Interval(0.0, math.inf)
@@ -28,14 +32,15 @@ def own_keys(video: Video) -> list[str]:
     """Its bytes, and its name in its dataset. In a plain folder, another may take that name."""
     recording = video.recording
     named = [key_of("recording", recording.identity)] if recording.dataset != "folder" else []
-    return [*filter(None, [video.probe.content_id[:16]]), *named]
+    return [*filter(None, [video.id]), *named]
 
 
 class Withdrawals:
     def __init__(self, workspace: Workspace) -> None:
         self._path = workspace.root / "withdrawn.parquet"
         self.spans: dict[str, set[Interval]] = {}
-        for row in kept_rows(self._path, _SCHEMA, "delete it and run `headcam purge` again"):
+        table = kept_table(self._path, _SCHEMA, "delete it and run `headcam purge` again")
+        for row in table.to_pylist():
             self.spans.setdefault(row["key"], set()).add(Interval(row["start_s"], row["end_s"]))
 
     def add(self, spans: Mapping[str, Iterable[Interval]]) -> None:

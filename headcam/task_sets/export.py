@@ -13,7 +13,10 @@ from headcam.schemas import versions
 from headcam.storage.atomic import atomic_file, write_if_changed
 from headcam.storage.folders import LocalFolder
 from headcam.storage.pages import render_page
-from headcam.storage.tables import table_bytes, versioned_schema
+from headcam.storage.tables import (
+    records_bytes,
+    versioned_schema,
+)
 from headcam.task_sets.card import card
 from headcam.task_sets.conversation import turns
 from headcam.task_sets.items import QUESTION, Item, Items
@@ -65,8 +68,8 @@ def publish(
     for path in [*staging.glob("*"), *staging.glob("images/*")]:  # left by a stopped run
         if path.name != "images" and f"images/{path.name}" not in used:
             LocalFolder(str(path)).remove()
-    rows = [source._asdict() for source in sorted(sources) if source.image in used]
-    write_if_changed(staging / SOURCES, table_bytes(pa.Table.from_pylist(rows, SOURCES_SCHEMA)))
+    rows = [source for source in sorted(sources) if source.image in used]
+    write_if_changed(staging / SOURCES, records_bytes(rows, SOURCES_SCHEMA))
     for form, splits in items.items():
         for split, each in splits.items():
             lines = ",\n".join(map(json.dumps, each))

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.settings import Location
 from headcam.schemas.tasks import FORMS, SPLITS
-from headcam.storage.tables import arrow_type, load_table, versioned_schema
+from headcam.storage.tables import (
+    load_table,
+    records,
+    records_schema,
+)
 from headcam.storage.workspace import Workspace
 from headcam.task_sets.items import Item
 
@@ -29,9 +31,7 @@ class ImageSource(NamedTuple):
     time_s: float
 
 
-SOURCES_SCHEMA = versioned_schema(
-    versions.TASKS, **{name: arrow_type(kind) for name, kind in ImageSource.__annotations__.items()}
-)
+SOURCES_SCHEMA = records_schema(versions.TASKS, ImageSource)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class TaskSet:
         return file.read_bytes()
 
     def sources(self) -> list[ImageSource]:
-        table: pa.Table | None = load_table(self.folder / SOURCES, SOURCES_SCHEMA)
+        table = load_table(self.folder / SOURCES, SOURCES_SCHEMA)
         if table is None:
             raise HeadcamError(f"{self.folder / SOURCES} is missing or damaged. {_REBUILD}")
-        return [ImageSource(**row) for row in table.to_pylist()]
+        return records(table, ImageSource)

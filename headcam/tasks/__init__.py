@@ -2,4 +2,4 @@
 
 from headcam.schemas.errors import require_extra
 
-require_extra("jellyfish", "tasks")
+require_extra("tasks")

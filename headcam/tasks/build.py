@@ -5,13 +5,12 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from random import Random
-from typing import Any, get_args
+from typing import Any
 
 from headcam.annotation.private import withdraw_private
 from headcam.jobs.job import open_job
 from headcam.schemas.errors import HeadcamError
-from headcam.schemas.mining import Device
-from headcam.schemas.settings import EngineName, Location, require_choice, require_set_name
+from headcam.schemas.settings import Device, EngineName, Location, require_set_name
 from headcam.schemas.tasks import FORMS, SPLITS, TASKS, TaskSettings, forms_named
 from headcam.schemas.videos import Problem
 from headcam.sources.days import split_days
@@ -50,7 +49,7 @@ class BuildSummary:
 
 def build_tasks(
     workspace: Location = "workspace",
-    settings: TaskSettings = TaskSettings(),  # noqa: B008 - frozen
+    settings: TaskSettings = TaskSettings(),
     *,
     name: str = "benchmark",
     device: Device = "auto",
@@ -60,7 +59,6 @@ def build_tasks(
 ) -> BuildSummary:
     """Write `tasks/NAME`, over an earlier benchmark of that name. `device` is the detector's."""
     require_set_name(name)
-    require_choice("device", device, get_args(Device))
     space = Workspace.at(workspace) if settings.coco else Workspace.existing(workspace)
     target = space.tasks / name
     if target.exists() and not (target / MANIFEST).exists() and any(target.iterdir()):

@@ -40,7 +40,7 @@ def usable_events(
         alike[each.content_id, each.turned, each.object].append(each)
     for ruling in usable:
         clip = by_id.get(ruling.clip_id)
-        footage = clip and (origin := origins.get(clip.content_id[:16])) and origin.frames
+        footage = clip and (origin := origins.get(clip.recording)) and origin.frames
         if not clip or not isinstance(footage, Footage):
             left_out["their frames are not stored here"] += 1
         elif clip.turned != footage.video.recording.turned:
@@ -63,7 +63,7 @@ def usable_events(
                 if len(shown) < _LEAST_FRAMES:
                     left_out[f"they have fewer than {_LEAST_FRAMES} frames"] += 1
                     continue
-                frames = tuple(Frame(origins[clip.content_id[:16]], *each) for each in shown)
+                frames = tuple(Frame(origins[clip.recording], *each) for each in shown)
                 others = alike[clip.content_id, clip.turned, clip.object]
                 events[clip.clip_id] = _event(clip, ruled[clip.clip_id], frames, others)
     return [events[clip_id] for clip_id in sorted(events)], left_out

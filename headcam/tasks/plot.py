@@ -16,7 +16,7 @@ _COLUMNS = 4
 
 
 def plot_scores(scores: Sequence["Score"], path: Path) -> None:
-    require_extra("matplotlib", "tasks")
+    require_extra("tasks")
     from matplotlib.figure import Figure
 
     panels = grouped(scores, lambda score: f"{score.form}\n{score.metric.replace('_', ' ')}")

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import get_args
 
 from headcam.jobs.job import open_job
-from headcam.jobs.local import wants_gpu
+from headcam.jobs.local import workers_device
 from headcam.models.llm import Llm, Usage
 from headcam.models.reply_store import ReplyStore
 from headcam.models.weights import located
 from headcam.schemas.errors import UsageError, require_extra
-from headcam.schemas.mining import Device, LlmSettings
-from headcam.schemas.settings import EngineName, Location, require_choice, require_range
+from headcam.schemas.mining import LlmSettings
+from headcam.schemas.settings import Device, EngineName, Location, require_choice, require_range
 from headcam.schemas.tasks import SPLITS, TASKS, Sight, forms_named
 from headcam.storage.folders import LocalFolder
 from headcam.storage.workspace import Workspace
@@ -44,7 +44,7 @@ class RunSummary:
 
 def run_tasks(
     workspace: Location = "workspace",
-    llm: LlmSettings = LlmSettings(),  # noqa: B008 - frozen
+    llm: LlmSettings = LlmSettings(),
     *,
     name: Location = "benchmark",
     tasks: Sequence[str] | None = None,
@@ -63,7 +63,6 @@ def run_tasks(
     """
     require_choice("split", split, SPLITS)
     require_choice("sight", see, get_args(Sight))
-    require_choice("device", device, get_args(Device))
     require_range("--max-tokens", 1 if max_tokens is None else max_tokens, 1, 1_000_000)
     space, forms = Workspace.at(workspace), forms_named(tasks)
     if see == "first-frame":
@@ -83,7 +82,7 @@ def run_tasks(
         server.server.require_consent()
         model = server.server.model
     elif model not in BUILT_IN:
-        require_extra("transformers", "mine")
+        require_extra("mine")
     label = _file_name(label or _short_name(model) + f"-{see}-only" * (see != "all"))
 
     seen = [LocalFolder(str(benchmark.folder))]
@@ -97,8 +96,7 @@ def run_tasks(
             )
         else:
             (store := ReplyStore(space.replies)).load()
-            place = "cuda" if wants_gpu(device) else "cpu"
-            work = LocalModel(benchmark, located(model), place, max_tokens)
+            work = LocalModel(benchmark, located(model), workers_device(device), max_tokens)
             asked = ask_local(conversations, work, store, runner)
         questions = {prompt.question for prompt in chain(*conversations)}
         path = answers_folder(space, benchmark) / f"{label}.jsonl"

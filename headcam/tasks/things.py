@@ -9,7 +9,11 @@ from PIL import Image
 
 from headcam.schemas import versions
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.tables import kept_rows, table_bytes, versioned_schema
+from headcam.storage.tables import (
+    kept_table,
+    table_bytes,
+    versioned_schema,
+)
 from headcam.tasks.looks import look_of
 from headcam.tasks.material import Box, Frame, Origin, Thing, overlap
 
@@ -62,7 +66,7 @@ def save_things(path: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def load_things(path: Path, origins: Mapping[str, Origin]) -> Iterator[Thing]:
-    for row in kept_rows(path, _SCHEMA, "delete it and build again"):
+    for row in kept_table(path, _SCHEMA, "delete it and build again").to_pylist():
         frame = Frame(origins[row["recording"]], row["frame"], row["time_s"], row["frame_look"])
         shows = frozenset(row["also_shows"])
         yield Thing(frame, row["word"], tuple(row["box"]), row["look"], shows)

@@ -4,6 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from headcam.schemas.settings import Device
+
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -31,7 +33,7 @@ class TrainConfig(BaseModel):
     """The most images in one pass on one device. Gradients accumulate over passes."""
     workers: int | None = Field(None, ge=0, le=1024)
     """Loader processes for each rank."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool | None = None
     """By default, on a GPU."""

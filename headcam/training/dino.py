@@ -148,14 +148,14 @@ class Model(Method):
         return targets
 
     @torch.no_grad()
-    def finish_step(self, step: int) -> dict[str, torch.Tensor]:
+    def finish_step(self) -> dict[str, torch.Tensor]:
         config = self.config
         views = 2 * config.global_batch
         scores, targets, entropies = sum_over_ranks(torch.stack(self._teacher_sums).sum(0)) / views
         self._teacher_sums.clear()
         self.centre.lerp_(scores, 1 - config.centre_momentum)
 
-        progress = step / max(config.momentum_steps, config.steps)
+        progress = self.step / max(config.momentum_steps, config.steps)
         pull = (1 - config.teacher_momentum) * (1 + math.cos(math.pi * progress)) / 2
         torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), pull)
 

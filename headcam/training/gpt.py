@@ -98,7 +98,7 @@ class Model(Method):
         self._firsts.append(tokens[:, 0])
         return self.gpt.surprise(tokens).mean()
 
-    def finish_step(self, step: int) -> dict[str, torch.Tensor]:
+    def finish_step(self) -> dict[str, torch.Tensor]:
         counts = torch.cat(self._firsts).bincount(minlength=self.gpt.shape.codes)
         self.gpt.first_tokens += sum_over_ranks(counts)
         self._firsts.clear()

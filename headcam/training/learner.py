@@ -74,7 +74,7 @@ class Learner:
             group["lr"] = config.lr * min((step + 1) / max(config.warmup_steps, 1), 1)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        measures = self.model.noted() | self.model.finish_step(step)
+        measures = self.model.noted() | self.model.finish_step()
         return {"loss": loss, "gradient_norm": norms.norm(), **measures}
 
     def _accumulate_gradients(self, inputs: list[torch.Tensor]) -> torch.Tensor:

@@ -135,7 +135,7 @@ def _opening(config: TrainConfig, stream: FrameStream, place: Place, step: int) 
         f"on {place.ranks} × {place.device.type}."
     )
     if place.device.type == "cuda" and (gpus := torch.cuda.device_count()) > place.ranks_here:
-        text += f" To use all GPUs: torchrun --nproc-per-node {gpus} -m headcam train …"
+        text += f" To use all GPUs, add --ranks {gpus}."
     return text
 
 

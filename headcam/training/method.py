@@ -49,7 +49,7 @@ class Method(nn.Module, ABC):
             for name in (notes[0][1] if notes else ())
         }
 
-    def finish_step(self, step: int) -> dict[str, torch.Tensor]:
+    def finish_step(self) -> dict[str, torch.Tensor]:
         """Called on every rank after the optimiser's step. Gives measures for the log."""
         return {}
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
 
 from pydantic import ValidationError
 
-from headcam.schemas.errors import HeadcamError, UsageError, require_training
+from headcam.schemas.errors import HeadcamError, UsageError, require_extra
 from headcam.schemas.settings import Location, MethodName, require_choice
 from headcam.storage.folders import read_file
 from headcam.training.config import TrainConfig
@@ -32,7 +32,7 @@ class MethodModule(Protocol):
 
 def method_module(method: str) -> MethodModule:
     require_choice("method", method, get_args(MethodName))
-    require_training()
+    require_extra("train")
     return cast(MethodModule, import_module(f"headcam.training.{method}"))
 
 

@@ -183,7 +183,7 @@ class Model(dino.Model):
         self.note(teachers.shape[1], **losses)
         return torch.stack(list(losses.values())).mean()
 
-    def finish_step(self, step: int) -> dict[str, torch.Tensor]:
+    def finish_step(self) -> dict[str, torch.Tensor]:
         for ring in self.rings.values():
             ring.take_offers()
-        return super().finish_step(step)
+        return super().finish_step()

@@ -118,7 +118,7 @@ def _is_finished(out: Path) -> bool:
 
 def submit_runs(
     runs: Sequence[PaperRun],
-    node: Allocation = Allocation(gpus=4),  # noqa: B008 - frozen
+    node: Allocation = Allocation(gpus=4),
     settings: Sequence[str] = (),
     preset: str | None = None,
     most_gpus: int | None = None,

@@ -1,9 +1,10 @@
-"""This process's place in a run of several, as torchrun or `headcam submit` set it up."""
+"""This process's place in a run of several, as `--ranks`, `submit` or torchrun set it up."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ def take_place(device_type: str) -> Iterator[Place]:
         if torch.cuda.device_count() < ranks_here:
             raise HeadcamError(
                 f"{ranks_here} rank(s) on this machine need a GPU each, and torch sees "
-                f"{torch.cuda.device_count()}. Start fewer, or add --set device=cpu."
+                f"{torch.cuda.device_count()}. Start fewer, or add --device cpu."
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
@@ -40,6 +41,7 @@ def take_place(device_type: str) -> Iterator[Place]:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             os.environ.get("HEADCAM_RENDEZVOUS"),
+            timedelta(hours=2),  # the others wait while the first runs a k-NN probe
             rank=rank,
             world_size=ranks,
         )

@@ -140,7 +140,7 @@ class Model(Method):
         carrier = (made * pull).sum() + critic_loss
         return torch.as_tensor(loss.detach() + codebook_loss + (carrier - carrier.detach()))
 
-    def finish_step(self, step: int) -> dict[str, torch.Tensor]:
+    def finish_step(self) -> dict[str, torch.Tensor]:
         counts = sum_over_ranks(torch.cat(self._used).bincount(minlength=self.config.codes))
         self._used.clear()
         perplexity = torch.special.entr(counts / counts.sum()).sum().exp()

@@ -28,7 +28,7 @@ class Checked:
 
 
 def oriented(decisions: Mapping[str, Decision], video: Video) -> Video:
-    decision = None if video.recording.in_table else decisions.get(video.probe.content_id[:16])
+    decision = None if video.recording.in_table else decisions.get(video.id)
     if not decision:
         return video
     return Video(replace(video.recording, turned=decision.turned), video.probe)

@@ -1,0 +1,73 @@
+"""`headcam orient` and `report`, which make pages to look at."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import headcam
+from headcam.cli import common
+from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, short
+from headcam.storage.disk import format_bytes
+
+if TYPE_CHECKING:
+    pass
+
+
+def orient(
+    workspace: WorkspaceOption = "workspace",
+    backbone: Annotated[
+        str | None, Option(help="Judge with a model, such as facebook/dinov2-small.")
+    ] = None,
+    table: Annotated[
+        str | None, Option("--from", metavar="CSV", help="The table that the page saved.")
+    ] = None,
+    child: common.ChildOption = None,
+    device: common.DeviceOption = "auto",
+    engine: common.EngineOption = None,
+    workers: common.WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check which way up the videos are, and make a page on which to flip them."""
+    with clear_errors(as_json):
+        found = headcam.orient(
+            workspace,
+            backbone=backbone,
+            table=table,
+            child=child,
+            device=device,
+            engine=engine,
+            workers=workers,
+        )
+    lines = [
+        f"Of {found.videos:,} video(s), {found.in_tables:,} are in a table and {found.checked:,} "
+        f"are checked; {len(found.corrected):,} of those are the other way up from the rest.",
+        *(f"{count:,} are undecided: {why}." for why, count in found.undecided.items()),
+        f"Look at them, and flip any: {short(found.page)}",
+    ]
+    next_step = f"headcam orient -w {short(workspace)} --from orientation.csv  # if you flip any"
+    if found.to_decode:
+        next_step = f"run `headcam shards` again, which redoes {len(found.to_decode):,} video(s)."
+    common.report(as_json, asdict(found), lines, next_step)
+
+
+def report(
+    workspace: WorkspaceOption = "workspace",
+    out: Annotated[
+        str | None,
+        Option(metavar="FILE", help="For the page.", show_default="WORKSPACE/report.html"),
+    ] = None,
+    engine: common.EngineOption = None,
+    workers: common.WorkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one page that shows the recordings, their quality, the problems and the clips."""
+    with clear_errors(as_json):
+        made = headcam.write_report(workspace, out=out, engine=engine, workers=workers)
+    size = format_bytes(made.size_bytes)
+    common.report(
+        as_json,
+        asdict(made),
+        [f"Open {short(made.path)} in a browser ({size})."],
+        f"headcam mine -w {short(workspace)} --proposer tracks",
+    )

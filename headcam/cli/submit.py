@@ -1,0 +1,95 @@
+"""`headcam submit`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from headcam.cli import common
+from headcam.cli.common import (
+    DryRunOption,
+    JsonOption,
+    clear_errors,
+    report,
+    short,
+)
+from headcam.cli.train import check_training
+from headcam.schemas.errors import UsageError
+from headcam.schemas.settings import Spread
+
+if TYPE_CHECKING:
+    pass
+
+CpusOption = Annotated[int, Option(help="CPUs on each node.")]
+MemoryOption = Annotated[
+    float | None, Option(help="Memory on each node.", show_default="2 + 0.5 a CPU + 16 a GPU")
+]
+MinutesOption = Annotated[int, Option(help="The time limit, at which the job requeues.")]
+PartitionOption = Annotated[str | None, Option(help="The SLURM partition.")]
+AccountOption = Annotated[str | None, Option(help="The account to charge.")]
+SbatchOption = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="Any other sbatch option. Can be repeated.")
+]
+
+
+def submit(
+    context: typer.Context,
+    command: Annotated[list[str], Argument(help="A headcam command with its own options.")],
+    nodes: Annotated[int, Option(help="Machines.")] = 1,
+    cpus: CpusOption = 16,
+    gpus: Annotated[int, Option(help="GPUs on each node.")] = 0,
+    mem_gb: MemoryOption = None,
+    minutes: MinutesOption = 240,
+    partition: PartitionOption = None,
+    account: AccountOption = None,
+    sbatch: SbatchOption = None,
+    workspace: Annotated[
+        str | None,
+        Option("--workspace", "-w", metavar="DIR", help="For logs.", show_default="the command's"),
+    ] = None,
+    dry_run: DryRunOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a command under SLURM, on Ray or as ranks over the job's nodes. Pre-emption requeues it.
+
+    Example: headcam submit --nodes 4 --cpus 32 shards data/saycam --dataset saycam --child S
+    """
+    with clear_errors(as_json):
+        from headcam.jobs import slurm
+
+        command = command[command[0] == "headcam" :]
+        options = _parse(context, command)
+        if workspace and options.get("workspace") == "workspace":
+            command = [*command, "-w", workspace]
+        spread: Spread = "ray" if options.get("engine", "local") != "local" else "none"
+        if command[0] == "train":
+            spread, workspace = "ranks", workspace or options["out"]
+            if options["ranks"] > 1:
+                raise UsageError("A job has one rank for each of its --gpus. Drop --ranks.")
+            check_training(options, nodes * max(gpus, 1))
+        workspace = workspace or options.get("workspace") or "workspace"
+        if nodes > 1 and spread == "none":
+            raise UsageError(f"This `{command[0]}` would use only one node. Drop --nodes.")
+        extra = common.pairs(sbatch)
+        allocation = slurm.Allocation(nodes, cpus, gpus, mem_gb, minutes, partition, account, extra)
+        if dry_run:
+            script = slurm.job_script(command, allocation, workspace)
+            report(as_json, {"script": script}, script.splitlines(), None)
+            return
+        job = slurm.submit(command, allocation, workspace, spread)
+    follow = f"tail -F {short(job.log)}"
+    next_step = f"headcam status -w {short(workspace)}" if spread == "ray" else follow
+    report(as_json, asdict(job), [f"Submitted job {job.job_id}. Log: {short(job.log)}"], next_step)
+
+
+def _parse(context: typer.Context, command: list[str]) -> dict[str, Any]:
+    """The command's options. A typing error shows now, not after hours in the queue."""
+    root = context.find_root()
+    commands = {name: c for name, c in root.command.commands.items() if name != "submit"}  # type: ignore[attr-defined]
+    if not command or command[0] not in commands:
+        raise UsageError(f"Give a command to submit, one of: {', '.join(commands)}.")
+    found, arguments = commands[command[0]], command[1:]
+    if arguments and arguments[0] in getattr(found, "commands", ()):  # as in `tasks build`
+        found, arguments = found.commands[arguments[0]], arguments[1:]
+    return dict(found.make_context(command[0], arguments, parent=root).params)

@@ -1,0 +1,71 @@
+"""A few made-up files in the layout of each dataset that the manual names."""
+
+import json
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+from tests.videos import write_video
+
+
+def write_classes(folder, names, count):
+    chance = np.random.default_rng(count)
+    for channel, name in enumerate(names):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = chance.integers(100, size=(40, 50, 3)) + 150 * (np.arange(3) == channel)
+            Image.fromarray(pixels.astype("u1")).save(folder / name / f"{number}.png")
+
+
+def write_davis(folder, palette=True):
+    """An orange square moves to the right. Gives the folder of its masks."""
+    folders = [folder / kind / "480p" / "a" for kind in ("JPEGImages", "Annotations")]
+    for number in range(6):
+        mask = np.zeros((64, 128), np.uint8)
+        mask[16:48, 16 * number :][:, :32] = 1
+        image = Image.fromarray(mask * (1 if palette else 255))
+        if palette:
+            image.putpalette([0, 0, 0, 128, 0, 0])
+        picture = Image.fromarray(np.array([(0, 60, 200), (250, 90, 0)], np.uint8)[mask])
+        for place, each, ending in zip(folders, (picture, image), ("jpg", "png"), strict=True):
+            place.mkdir(parents=True, exist_ok=True)
+            each.save(place / f"{number:05d}.{ending}")
+    return folders[1]
+
+
+def write_coco_masks(folder, training=5, testing=2):
+    """Yellow boxes on blue."""
+    (folder / "annotations").mkdir(parents=True)
+    for split, count in (("train", training), ("val", testing)):
+        (folder / f"{split}2017").mkdir()
+        content = {"images": [], "annotations": []}
+        for n in range(count):
+            picture, x = Image.new("RGB", (100, 80), "blue"), 10 * n
+            picture.paste("yellow", (x, 0, x + 50, 80))
+            picture.save(folder / f"{split}2017" / f"{n}.png")
+            content["images"].append({"id": n, "file_name": f"{n}.png", "height": 80, "width": 100})
+            outline = {"segmentation": [[x, 0, x + 50, 0, x + 50, 80, x, 80]], "area": 4000}
+            content["annotations"].append({"image_id": n, "category_id": 17, **outline})
+        (folder / "annotations" / f"instances_{split}2017.json").write_text(json.dumps(content))
+
+
+def write_untrained_inception(file):
+    """In torch's old format, as the real file is."""
+    import torch
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    torch.save({}, file)
+    with patch.object(FeatureExtractorInceptionV3, "load_state_dict"):
+        weights = FeatureExtractorInceptionV3("", ["2048"], file).state_dict()
+    torch.save(weights, file, _use_new_zipfile_serialization=False)
+
+
+def write_all(data):
+    write_video(data / "k700-2020/train/clapping/abcdefghijk_000010_000020.mp4", seed=1)
+    write_video(data / "ego4d/v2/video_540ss/00000000-0000-0000-0000-000000000000.mp4", seed=2)
+    write_classes(data / "labeled_s", ("cat", "foot"), 40)
+    write_classes(data / "konkle", ("apple", "car"), 16)
+    write_classes(data / "objects", ("ball", "cup"), 2)
+    write_davis(data / "DAVIS")
+    write_coco_masks(data / "coco", 2, 1)
