@@ -8,14 +8,7 @@ import pytest
 from headcam import FrameSettings, HeadcamError
 from headcam.video.frames import SpanFrames
 from tests.helpers import by_video, cli, frames_of, probed, problems_csv, shard
-from tests.videos import (
-    number_in,
-    overwrite,
-    packet_places,
-    steady,
-    write_audio,
-    write_video,
-)
+from tests.videos import number_in, overwrite, packet_places, steady, write_audio, write_video
 
 GOP_30 = ("libx264", {"preset": "veryfast", "x264-params": "keyint=30:scenecut=0", "crf": "16"})
 FAST_START = {"movflags": "faststart"}

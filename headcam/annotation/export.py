@@ -23,10 +23,7 @@ from headcam.storage.clips import cut_clip_ids, read_clips
 from headcam.storage.csv_files import write_csv
 from headcam.storage.folders import LocalFolder
 from headcam.storage.locks import locked
-from headcam.storage.tables import (
-    table_bytes,
-    versioned_schema,
-)
+from headcam.storage.tables import table_bytes, versioned_schema
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(

@@ -10,12 +10,7 @@ from headcam.schemas import versions
 from headcam.schemas.labels import QUESTIONS, Label
 from headcam.storage.atomic import atomic_file
 from headcam.storage.locks import locked
-from headcam.storage.tables import (
-    kept_table,
-    records,
-    records_bytes,
-    records_schema,
-)
+from headcam.storage.tables import kept_table, records, records_bytes, records_schema
 from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 

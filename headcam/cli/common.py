@@ -10,13 +10,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.settings import Device, EngineName
 from headcam.storage.disk import format_bytes
+
+if TYPE_CHECKING:
+    from headcam.pipelines.place import SetSummary
 
 WorkspaceOption = Annotated[
     str, typer.Option("--workspace", "-w", metavar="DIR", help="The folder for all results.")
@@ -78,7 +81,7 @@ def confirmed(yes: bool) -> bool:
     return yes or (sys.stdin.isatty() and typer.confirm("Remove?", err=True))
 
 
-def made_set(summary: Any) -> str:
+def made_set(summary: "SetSummary") -> str:
     hours = summary.hours
     length = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
     content = f"frames from {summary.videos:,} video(s), {length},"

@@ -1,7 +1,7 @@
 """`headcam orient` and `report`, which make pages to look at."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -9,9 +9,6 @@ import headcam
 from headcam.cli import common
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors, short
 from headcam.storage.disk import format_bytes
-
-if TYPE_CHECKING:
-    pass
 
 
 def orient(

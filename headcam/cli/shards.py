@@ -27,7 +27,7 @@ from headcam.cli.common import (
 from headcam.schemas.settings import Dataset, FrameSettings, Recipe, Source
 
 if TYPE_CHECKING:
-    from headcam.pipelines.make_shards import ShardsSummary
+    from headcam.pipelines.order import ShardsSummary
     from headcam.pipelines.verify_shards import VerifySummary
 
 
@@ -114,7 +114,9 @@ def verify(
             shard_dir, source, count=count, engine=engine, workers=workers
         )
     next_step = "delete the set's bad files, and run `headcam shards` again."
-    if summary.ok:
+    if summary.ok and summary.holds_tokens:
+        next_step = f"headcam train gpt --shards {short(summary.path)} --vqgan ITS_VQGAN --out DIR"
+    elif summary.ok:
         next_step = common.train_on(summary.path)
     report(
         as_json, {"ok": summary.ok} | summary_fields(summary), describe_verdict(summary), next_step

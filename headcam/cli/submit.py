@@ -7,13 +7,7 @@ import typer
 from typer import Argument, Option
 
 from headcam.cli import common
-from headcam.cli.common import (
-    DryRunOption,
-    JsonOption,
-    clear_errors,
-    report,
-    short,
-)
+from headcam.cli.common import DryRunOption, JsonOption, clear_errors, report, short
 from headcam.cli.train import check_training
 from headcam.schemas.errors import UsageError
 from headcam.schemas.settings import Spread

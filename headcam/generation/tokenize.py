@@ -5,21 +5,21 @@ from functools import cached_property
 
 import torch
 
-from headcam.jobs.job import open_job
 from headcam.jobs.local import workers_device
 from headcam.jobs.stage import Needs
 from headcam.models.vqgan import Vqgan, load_vqgan
 from headcam.models.weights import located
-from headcam.pipelines.write_set import claim, finished_set, write_missing_shards
+from headcam.pipelines.place import Place, SetSummary
+from headcam.pipelines.write_set import Packed, finished_set, write_missing_shards
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.settings import Device, EngineName, Location, require_set_name
+from headcam.schemas.settings import Device, EngineName, Location
 from headcam.shards.index import DESCRIBED, open_index
 from headcam.shards.shard_set import ShardSet
-from headcam.shards.staging import Staging, require_replaceable
+from headcam.shards.staging import Staging
 from headcam.shards.tar import OVERHEAD_BYTES
 from headcam.shards.tokens import encode_tokens
-from headcam.storage.folders import Folder, folder_at
+from headcam.storage.folders import Folder
 from headcam.storage.workspace import Workspace
 from headcam.training.augment import OneCrop
 
@@ -27,13 +27,8 @@ _AT_ONCE = {"cuda": 64, "cpu": 8}
 
 
 @dataclass(frozen=True)
-class TokenSummary:
-    path: str
-    frames: int
-    shards: int
-    size_bytes: int
+class TokenSummary(SetSummary):
     codebook: str
-    rebuilt: bool
 
 
 @dataclass(frozen=True)
@@ -86,42 +81,30 @@ def tokenize(
     source, made_from = frames.folder, frames.manifest
     if "codebook" in made_from.settings:
         raise UsageError(f"{source} holds tokens already. Give the set of frames.")
-    require_set_name(name := name or f"{made_from.name[:57]}-tokens")
-    target = (folder_at(out) if out else source.parent) / name
+    name = name or f"{made_from.name[:57]}-tokens"
+    place = Place(Workspace.at(workspace), out or str(source.parent), engine, workers, progress)
+    target = place.target(name)
     if str(target) == str(source):
         raise UsageError(f"The tokens would replace the frames in {source}. Choose another --name.")
     model = load_vqgan(vqgan)
     about = {"codebook": model.codebook(), "codes": model.codes, "tokens_a_side": model.side}
     staging = Staging(target.parent, name, fingerprint(made_from.fingerprint, about))
-    place, count = workers_device(device), len(made_from.shards)
-    work = _Tokenize(
-        source,
-        made_from.fingerprint,
-        located(str(vqgan)),
-        model.codebook(),
-        place,
-        staging,
-    )
-    job = (Workspace.at(workspace), f"shards-{name}", [source], engine, workers, progress)
-    with open_job(*job) as runner, claim(target, runner):
-        require_replaceable(target)
-        if rebuilt := not (manifest := finished_set(staging, runner)):
-            size = len(frames) * (2 * model.side**2 + OVERHEAD_BYTES) * check_disk
-            limit_s = 300 + 30 * made_from.shards[0].frames  # a core takes seconds for a frame
-            needs = Needs(
-                gpus=(place == "cuda") / 2
-            )  # one decodes JPEGs while the other has the GPU
-            write_missing_shards(
-                staging, count, int, work, limit_s, size, runner, "tokenize", needs
+    runs_on, count = workers_device(device), len(made_from.shards)
+    weights = located(str(vqgan))
+    work = _Tokenize(source, made_from.fingerprint, weights, model.codebook(), runs_on, staging)
+    with place.job(name, source) as runner:
+        if manifest := finished_set(staging, runner):
+            return TokenSummary(**Packed(manifest, False).summary(target), codebook=work.codebook)
+        size = len(frames) * (2 * model.side**2 + OVERHEAD_BYTES) * check_disk
+        limit_s = 300 + 30 * made_from.shards[0].frames  # a core takes seconds for a frame
+        needs = Needs(gpus=(runs_on == "cuda") / 2)  # one decodes JPEGs while the other has the GPU
+        write_missing_shards(staging, count, int, work, limit_s, size, runner, "tokenize", needs)
+        with open_index(source) as index:
+            manifest = staging.publish(
+                (index.read_row_group(n, DESCRIBED).to_pydict() for n in range(count)),
+                made_from.settings | about,
+                made_from.counts,
+                made_from.dropped,
+                made_from.recordings,
             )
-        if not manifest:
-            with open_index(source) as index:
-                manifest = staging.publish(
-                    (index.read_row_group(n, DESCRIBED).to_pydict() for n in range(count)),
-                    made_from.settings | about,
-                    made_from.counts,
-                    made_from.dropped,
-                    made_from.recordings,
-                )
-    size = manifest.counts["size_bytes"]
-    return TokenSummary(str(target), len(frames), count, size, work.codebook, rebuilt)
+    return TokenSummary(**Packed(manifest, True).summary(target), codebook=work.codebook)

@@ -13,11 +13,7 @@ from headcam.models.detector import Detection, DetectorSpec
 from headcam.pipelines.footage import Footage, Reel
 from headcam.schemas import versions
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.tables import (
-    load_table,
-    save_table,
-    versioned_schema,
-)
+from headcam.storage.tables import load_table, save_table, versioned_schema
 from headcam.storage.workspace import Workspace
 
 SCHEMA = versioned_schema(

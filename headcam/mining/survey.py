@@ -15,12 +15,7 @@ from headcam.pipelines.footage import Footage, Reel
 from headcam.schemas import versions
 from headcam.schemas.quality import DARK
 from headcam.storage.frame_store import FrameStore
-from headcam.storage.tables import (
-    load_table,
-    numpy_column,
-    save_table,
-    versioned_schema,
-)
+from headcam.storage.tables import load_table, numpy_column, save_table, versioned_schema
 from headcam.storage.workspace import Workspace
 from headcam.video.quality import sharpness
 

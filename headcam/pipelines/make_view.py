@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from headcam.jobs.job import open_job
-from headcam.jobs.runner import Runner
 from headcam.pipelines.choosing import Choice, choose
 from headcam.pipelines.extract import plan_pieces
 from headcam.pipelines.footage import damage_as
 from headcam.pipelines.pack import Part, pack_shards
-from headcam.pipelines.write_set import Packed, claim
+from headcam.pipelines.place import Place, SetSummary
+from headcam.pipelines.write_set import Packed
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.settings import EngineName, FrameSettings, Location, require_set_name
+from headcam.schemas.settings import EngineName, FrameSettings, Location
 from headcam.schemas.videos import Interval, Video
 from headcam.schemas.views import View
 from headcam.shards.manifest import MANIFEST, Manifest, read_manifest
-from headcam.shards.staging import require_replaceable
 from headcam.storage.catalog import read_videos
 from headcam.storage.folders import Folder, folder_at
 from headcam.storage.frame_store import FrameStore
@@ -28,44 +26,11 @@ _FILTERS_OF_RECORDINGS = ("excluded", "benchmark")
 
 
 @dataclass(frozen=True)
-class PackSummary:
-    name: str
-    path: str
-    videos: int
-    hours: float
-    frames: int
-    shards: int
-    size_bytes: int
-    rebuilt: bool
-    """False if the set was already up to date."""
+class PackSummary(SetSummary):
     dropped: dict[str, int]
     """Stored frames, by the step that left them out."""
     notes: list[str]
     val: "PackSummary | None" = None
-
-
-@dataclass(frozen=True)
-class _Place:
-    workspace: Workspace
-    out: Location | None
-    engine: EngineName | None
-    workers: int | None
-    progress: bool
-
-    def target(self, name: str) -> Folder:
-        require_set_name(name)
-        return folder_at(self.out or self.workspace.shards) / name
-
-    @contextmanager
-    def job(self, name: str) -> Iterator[Runner]:
-        target, how = self.target(name), (self.engine, self.workers, self.progress)
-        with (
-            open_job(self.workspace, f"shards-{name}", [], *how) as runner,
-            claim(target, runner) if self.out else nullcontext(),
-            damage_as(HeadcamError),
-        ):
-            require_replaceable(target)
-            yield runner
 
 
 def pack(
@@ -84,7 +49,7 @@ def pack(
 
     `like` is a manifest, or a folder with one, whose set is to be made again byte for byte.
     """
-    place = _Place(Workspace.existing(workspace), out, engine, workers, progress)
+    place = Place(Workspace.existing(workspace), out, engine, workers, progress)
     if like is not None:
         if view != View():
             raise UsageError("--like takes all settings from the manifest. Drop the others.")
@@ -97,7 +62,7 @@ def pack(
     made = {}
     for split, choice in choices.items():
         settings = _settings(view, stored, split, choice)
-        with place.job(names[split]) as runner:
+        with place.job(names[split]) as runner, damage_as(HeadcamError):
             store, target = FrameStore(place.workspace), place.target(names[split])
             filtered = {k: n for k, n in choice.dropped.items() if k in _FILTERS_OF_RECORDINGS}
             packed = pack_shards(
@@ -134,13 +99,10 @@ def _summary(
     dropped = dict(chosen)
     for step, count in packed.manifest.dropped.items():
         dropped[step] = dropped.get(step, 0) + count
-    counts, rebuilt = packed.manifest.counts, packed.rebuilt
-    return PackSummary(
-        target.name, str(target), **counts, rebuilt=rebuilt, dropped=dropped, notes=notes
-    )
+    return PackSummary(**packed.summary(target), dropped=dropped, notes=notes)
 
 
-def _remove_stale_val(place: _Place, name: str) -> list[str]:
+def _remove_stale_val(place: Place, name: str) -> list[str]:
     with suppress(HeadcamError):
         if read_manifest(target := place.target(f"{name}-val")).settings.get("split") == "val":
             with place.job(target.name):
@@ -150,7 +112,7 @@ def _remove_stale_val(place: _Place, name: str) -> list[str]:
     return []
 
 
-def _rebuild(place: _Place, like: Location, name: str | None, check_disk: bool) -> PackSummary:
+def _rebuild(place: Place, like: Location, name: str | None, check_disk: bool) -> PackSummary:
     file = folder_at(like)
     manifest = read_manifest(file.parent, file.name) if file.is_file() else read_manifest(file)
     store, target = FrameStore(place.workspace), place.target(name or manifest.name)
@@ -163,7 +125,7 @@ def _rebuild(place: _Place, like: Location, name: str | None, check_disk: bool) 
             f"{place.workspace.root} lacks the frames of {lacking:,} of the {len(parts):,} "
             f"recordings in {like}. Run `headcam shards` on them with the manifest's settings."
         )
-    with place.job(target.name) as runner:
+    with place.job(target.name) as runner, damage_as(HeadcamError):
         packed = pack_shards(
             parts, store, target, manifest.settings, runner, check_disk, like=manifest
         )

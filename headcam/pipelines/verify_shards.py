@@ -31,6 +31,7 @@ class VerifySummary:
     path: str
     shards: int
     frames: int
+    holds_tokens: bool
     compared_with_source: int = 0
     problems: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -55,11 +56,12 @@ def verify_shards(
         require_extra("verify")
     folder = folder_at(shards)
     manifest = read_manifest(folder)
-    if source is not None and "codebook" in manifest.settings:
+    holds_tokens = "codebook" in manifest.settings
+    if source is not None and holds_tokens:
         raise UsageError(f"{folder} holds tokens, and --source compares frames. Drop it.")
     if source is not None and manifest.settings.get("dataset") == "images":
         raise UsageError(f"{folder} was made from images, and --source reads videos. Drop it.")
-    summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames)
+    summary = VerifySummary(str(folder), len(manifest.shards), manifest.index.frames, holds_tokens)
     with Runner(engine, workers, progress, shared=[folder]) as runner:
         _check_files(folder, manifest, summary, runner)
         if source is not None and summary.ok:

@@ -1,9 +1,8 @@
 """Write the shards that a staged set lacks, whatever they are made from."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from headcam.jobs.runner import Runner
 from headcam.jobs.stage import Failure, Needs, Result, Stage, Unit
@@ -12,21 +11,17 @@ from headcam.schemas.errors import HeadcamError
 from headcam.shards.manifest import CARD, Manifest, read_manifest
 from headcam.shards.staging import Staging
 from headcam.storage.disk import require_room
-from headcam.storage.folders import Folder, LocalFolder
-from headcam.storage.locks import locked
+from headcam.storage.folders import Folder
 
 
 class Packed(NamedTuple):
     manifest: Manifest
     rebuilt: bool
 
-
-def claim(target: Folder, runner: Runner) -> AbstractContextManager[None]:
-    """Outside the workspace, runs in other workspaces may want the same set."""
-    if not isinstance(target, LocalFolder):
-        return nullcontext()
-    lock = Path(target.parent.path, f".{target.name}.lock")
-    return locked(lock, lambda: runner.say(f"Another run is writing {target}. Waiting for it."))
+    def summary(self, target: Folder) -> dict[str, Any]:
+        """The fields of a `SetSummary`."""
+        about = {"name": target.name, "path": str(target), "rebuilt": self.rebuilt}
+        return about | self.manifest.counts
 
 
 def finished_set(staging: Staging, runner: Runner) -> Manifest | None:

@@ -10,10 +10,7 @@ from headcam.schemas import versions
 from headcam.schemas.errors import HeadcamError
 from headcam.shards.manifest import INDEX, REBUILD
 from headcam.storage.folders import Folder
-from headcam.storage.tables import (
-    open_table,
-    versioned_schema,
-)
+from headcam.storage.tables import open_table, versioned_schema
 
 DESCRIBED = ["video", "time_s", "subject", "age_days"]
 """The columns that repeat a sample's JSON."""

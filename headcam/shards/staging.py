@@ -19,9 +19,7 @@ from headcam.shards.tar import BLOCK, END_OF_ARCHIVE, encode_record
 from headcam.shards.tokens import suffix_of
 from headcam.storage.atomic import UNFINISHED, writing
 from headcam.storage.folders import Folder, is_hidden
-from headcam.storage.tables import (
-    table_from_columns,
-)
+from headcam.storage.tables import table_from_columns
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,7 @@ from headcam.schemas.videos import Probe, Problem, Recording, Video
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.csv_files import write_csv
 from headcam.storage.locks import locked
-from headcam.storage.tables import (
-    arrow_type,
-    load_table,
-    records,
-    records_bytes,
-    versioned_schema,
-)
+from headcam.storage.tables import arrow_type, load_table, records, records_bytes, versioned_schema
 from headcam.storage.withdrawals import Withdrawals
 from headcam.storage.workspace import Workspace
 

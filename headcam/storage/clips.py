@@ -6,13 +6,7 @@ from pathlib import Path
 from headcam.schemas import versions
 from headcam.schemas.clips import Clip
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.tables import (
-    kept_table,
-    load_table,
-    records,
-    records_bytes,
-    records_schema,
-)
+from headcam.storage.tables import kept_table, load_table, records, records_bytes, records_schema
 
 SCHEMA = records_schema(versions.CLIPS, Clip)
 

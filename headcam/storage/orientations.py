@@ -6,12 +6,7 @@ from typing import NamedTuple
 from headcam.schemas import versions
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.locks import locked
-from headcam.storage.tables import (
-    kept_table,
-    records,
-    records_bytes,
-    records_schema,
-)
+from headcam.storage.tables import kept_table, records, records_bytes, records_schema
 from headcam.storage.workspace import Workspace
 
 

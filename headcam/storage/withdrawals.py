@@ -10,11 +10,7 @@ from headcam.schemas import versions
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.videos import Interval, Video
 from headcam.storage.atomic import atomic_file
-from headcam.storage.tables import (
-    kept_table,
-    table_bytes,
-    versioned_schema,
-)
+from headcam.storage.tables import kept_table, table_bytes, versioned_schema
 from headcam.storage.workspace import Workspace
 
 WHOLE = Interval(0.0, math.inf)

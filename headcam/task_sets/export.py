@@ -13,10 +13,7 @@ from headcam.schemas import versions
 from headcam.storage.atomic import atomic_file, write_if_changed
 from headcam.storage.folders import LocalFolder
 from headcam.storage.pages import render_page
-from headcam.storage.tables import (
-    records_bytes,
-    versioned_schema,
-)
+from headcam.storage.tables import records_bytes, versioned_schema
 from headcam.task_sets.card import card
 from headcam.task_sets.conversation import turns
 from headcam.task_sets.items import QUESTION, Item, Items

@@ -9,11 +9,7 @@ from PIL import Image
 
 from headcam.schemas import versions
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.tables import (
-    kept_table,
-    table_bytes,
-    versioned_schema,
-)
+from headcam.storage.tables import kept_table, table_bytes, versioned_schema
 from headcam.tasks.looks import look_of
 from headcam.tasks.material import Box, Frame, Origin, Thing, overlap
 

@@ -4,28 +4,29 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import xxhash
 
 from headcam.jobs.runner import Runner
+from headcam.pipelines.order import Order, ShardsSummary
 from headcam.pipelines.probe_files import cannot_read
 from headcam.pipelines.write_set import Packed, finished_set, write_missing_shards
 from headcam.schemas import versions
-from headcam.schemas.errors import HeadcamError
+from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.settings import FrameSettings
-from headcam.schemas.videos import Problem, Recording
+from headcam.schemas.videos import Problem, Recording, Video
 from headcam.shards.index import open_index
 from headcam.shards.keys import TIME_DIGITS, key_start
 from headcam.shards.layout import shard_bounds
 from headcam.shards.staging import Staging
 from headcam.shards.tar import META_FIELDS
-from headcam.sources.images import label_of
-from headcam.storage.folders import Folder
+from headcam.sources.images import find_images, label_of
+from headcam.storage.catalog import Catalog
+from headcam.storage.folders import Folder, folder_at
 from headcam.video.still import BadImageError, as_jpeg
 
-_BYTES_FOR_SHORT_SIDE_SQUARED = 0.5  # photos at quality 90, with the tar's overhead
+_BYTES_FOR_A_PIXEL = 0.5  # of the short side's square: photos at quality 90, in their tar
 
 
 @dataclass(frozen=True)
@@ -66,17 +67,37 @@ def _name_hash(name: str) -> str:
     return fingerprint(name)[:TIME_DIGITS]
 
 
-def pack_images(
+def shard_images(order: Order) -> ShardsSummary:
+    source, space = order.source, order.place.workspace
+    if order.frames.recipe != "full":
+        raise UsageError("--recipe goes with videos. Drop it.")
+    folder = folder_at(source.videos)
+    images, bad = find_images(folder, source.fraction, order.seed, space.root)
+
+    def record(problems: list[Problem]) -> None:
+        bad.extend(problems)
+        # Only bad images get a row. The slash keeps them apart from videos in the same folder.
+        catalog = Catalog(space, f"{folder}/", [name for name, _ in bad])
+        for name, problem in bad:
+            catalog.put(Video.unknown(name, "images"), problem)
+        catalog.save()
+        order.enforce(bad)
+
+    with order.place.job(order.name, folder) as runner:
+        packed = _pack(images, folder, order, runner, record)
+    return order.summary(packed, bad, [])
+
+
+def _pack(
     images: list[str],
     folder: Folder,
-    frames: FrameSettings,
-    target: Folder,
-    settings: dict[str, Any],
+    order: Order,
     runner: Runner,
-    check_disk: bool,
     on_problems: Callable[[list[Problem]], None],
 ) -> Packed:
     """`on_problems` gets the images that were left out, before the set replaces an older one."""
+    frames, target, fraction = order.frames, order.target, order.source.fraction
+    settings = order.settings | {"fps": None, "fraction": fraction and float(fraction)}
     stamps = xxhash.xxh3_128()
     for name in images:
         with suppress(OSError):
@@ -96,7 +117,9 @@ def pack_images(
         return Packed(manifest, rebuilt=False)
 
     shards = [images[start:stop] for start, stop in shard_bounds(len(images))]
-    size = int(len(images) * frames.short_side**2 * _BYTES_FOR_SHORT_SIDE_SQUARED) * check_disk
+    size = (
+        int(len(images) * frames.short_side**2 * _BYTES_FOR_A_PIXEL) * order.check_disk
+    )
     limit_s = 120 + 2 * len(shards[0])
     write_missing_shards(
         staging, len(shards), lambda n: (n, shards[n]), work, limit_s, size, runner

@@ -1,0 +1,57 @@
+"""Where a shard set goes, who may write it, and what is said of it afterwards."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from headcam.jobs.job import open_job
+from headcam.jobs.runner import Runner
+from headcam.schemas.settings import EngineName, Location, require_set_name
+from headcam.shards.staging import require_replaceable
+from headcam.storage.folders import Folder, LocalFolder, folder_at
+from headcam.storage.locks import locked
+from headcam.storage.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class SetSummary:
+    name: str
+    path: str
+    videos: int
+    hours: float
+    frames: int
+    shards: int
+    size_bytes: int
+    rebuilt: bool
+    """False if the set was already up to date."""
+
+
+@dataclass(frozen=True)
+class Place:
+    workspace: Workspace
+    out: Location | None
+    engine: EngineName | None
+    workers: int | None
+    progress: bool
+
+    def target(self, name: str) -> Folder:
+        require_set_name(name)
+        return folder_at(self.out or self.workspace.shards) / name
+
+    @contextmanager
+    def job(self, name: str, *inputs: Folder) -> Iterator[Runner]:
+        target, how = self.target(name), (self.engine, self.workers, self.progress)
+        with (
+            open_job(self.workspace, f"shards-{name}", inputs, *how) as runner,
+            self._claim(target, runner),
+        ):
+            require_replaceable(target)
+            yield runner
+
+    def _claim(self, target: Folder, runner: Runner) -> AbstractContextManager[None]:
+        """Outside the workspace, runs in other workspaces may want the same set."""
+        if not self.out or not isinstance(target, LocalFolder):
+            return nullcontext()
+        lock = Path(target.parent.path, f".{target.name}.lock")
+        return locked(lock, lambda: runner.say(f"Another run is writing {target}. Waiting for it."))
