@@ -69,7 +69,7 @@ def test_collapse_is_one_for_equal_outputs_and_zero_for_distinct_ones():
         model.centre.zero_()
         model.teacher.forward = lambda crops, scores=scores: scores
         model(random_crops(0))
-        assert model.finish_step(0)["collapse"] == pytest.approx(expected, abs=1e-4)
+        assert model.finish_step()["collapse"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

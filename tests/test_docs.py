@@ -39,7 +39,8 @@ def test_options_mean_the_same_everywhere_and_say_what():
     for path, command in leaves().items():
         for option in (p for p in command.params if p.param_type_name == "option"):
             assert option.help, (path, option.name)
-            kinds[option.opts[0]].add((option.is_flag, option.type.name))
+            kind = option.type_descriptor.annotation
+            kinds[option.opts[0]].add(kind if kind in (bool, int, float) else str)
     assert not {name for name, each in kinds.items() if len(each) > 1}
 
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from headcam import HeadcamError, ShardSet, verify_shards, workspace_status
-from headcam.pipelines import make_shards
+from headcam.pipelines import shard_videos
 from tests.faults import FaultyExtract
 from tests.helpers import HEADCAM, digests, problems_csv, shard, survivors, wait_for
 from tests.videos import overwrite
@@ -76,7 +76,7 @@ def test_a_signal_leaves_no_process_behind(heavy, workspace, engine, how):
 def inject(monkeypatch, tmp_path):
     def inject(fault, **options):
         work = partial(FaultyExtract, fault=fault, victim="b.mp4", log=tmp_path / "log", **options)
-        monkeypatch.setattr(make_shards, "Extract", work)
+        monkeypatch.setattr(shard_videos, "Extract", work)
 
     return inject
 

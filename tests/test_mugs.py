@@ -52,7 +52,7 @@ def test_the_losses_and_gradients_match_a_literal_version(three_sharded):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
     before = model.rings.student.vectors.clone()
-    model.finish_step(0)
+    model.finish_step()
     assert model.rings.instance.added == model.rings.teacher.added == 6
     changed = (model.rings.student.vectors != before).any(1).sum()
     assert changed == 2 * inputs[1].sum()  # only weak crops are remembered

@@ -117,9 +117,7 @@ def _pack(
         return Packed(manifest, rebuilt=False)
 
     shards = [images[start:stop] for start, stop in shard_bounds(len(images))]
-    size = (
-        int(len(images) * frames.short_side**2 * _BYTES_FOR_A_PIXEL) * order.check_disk
-    )
+    size = int(len(images) * frames.short_side**2 * _BYTES_FOR_A_PIXEL) * order.check_disk
     limit_s = 120 + 2 * len(shards[0])
     write_missing_shards(
         staging, len(shards), lambda n: (n, shards[n]), work, limit_s, size, runner
