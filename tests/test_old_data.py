@@ -1,0 +1,79 @@
+"""What earlier versions stored must open whole. The fixtures are never made again."""
+
+import io
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import headcam
+from headcam.models.reply_store import ReplyStore
+from headcam.storage.orientations import read_decisions
+from headcam.storage.workspace import Workspace
+from tests.helpers import digests
+from tests.training import debug_run, logged, weights
+
+CLIP, VIDEO = "c024ee888c432e7b", "S_20200215_0614_01.mp4"
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "fixtures" / "formats-1", tmp_path / "old")
+
+
+def test_the_shard_set_is_whole_and_streams(old):
+    shards = old / "workspace/shards/S"
+    assert headcam.verify_shards(shards, workers=1, progress=False).ok
+    samples = list(headcam.ShardSet(shards).of_video(VIDEO))
+    assert [sample.meta["time_s"] for sample in samples] == list(range(12))
+    assert {(s.meta["subject"], s.meta["age_days"]) for s in samples} == {("S", 197)}
+    assert {Image.open(io.BytesIO(sample.jpg)).size for sample in samples} == {(342, 256)}
+    epoch = next(iter(headcam.FrameStream(shards, global_batch=12)))
+    assert sorted(epoch.keys) == sorted(sample.key for sample in samples)
+
+
+def test_the_frames_give_that_set_again_and_the_purge_holds(old):
+    workspace, quiet = old / "workspace", {"workers": 1, "progress": False}
+    again = headcam.pack(workspace, like=workspace / "shards/S", out=old / "again", **quiet)
+    assert digests(Path(again.path)) == digests(workspace / "shards/S")
+    assert headcam.pack(workspace, name="all", **quiet).frames == 58  # 5 fps, up to 11.5 s
+    assert headcam.write_report(workspace, **quiet).frames == 58
+    assert [each.turned for each in read_decisions(Workspace(workspace)).values()] == [True]
+
+
+def test_mining_needs_no_detector_again_and_the_clip_keeps_its_id(old):
+    settings = headcam.MineSettings("tracks", detector="facebook/detr-resnet-50")
+    summary = headcam.mine(old / "workspace", settings, workers=1, progress=False)
+    assert (summary.verified, summary.detector_calls, summary.problems) == (1, 0, [])
+    assert pq.read_table(summary.path)["clip_id"].to_pylist() == [CLIP]
+
+
+def test_the_labels_are_counted_and_exported(old):
+    workspace = old / "workspace"
+    for stats in (headcam.label_stats(workspace), headcam.label_stats(file=old / "labels.csv")):
+        assert (stats.total, stats.usable, stats.scene_visibility["Excellent"]) == (1, 1, 1)
+    exported = Path(headcam.export_usable(workspace).path, "usable.parquet")
+    (row,) = pq.read_table(exported).to_pylist()
+    assert (row["clip_id"], row["object"], row["direction"]) == (CLIP, "ball", "right")
+
+
+def test_the_benchmark_is_scored_and_the_reply_is_kept(old):
+    scores = headcam.score_tasks(old / "workspace").scores
+    assert [(s.accuracy, s.count) for s in scores if s.model == "smol" and not s.by] == [(1, 1)]
+    (replies := ReplyStore(old / "workspace/replies")).load()
+    assert replies.get("e51f6ac7062db61649a5f3920d44ffd01c23d660fe9083f8").text == "Answer: right."
+
+
+def test_the_backbone_loads_and_the_run_goes_on(old):
+    run, before = old / "run", weights(old / "run")
+    backbone = timm.create_model(f"local-dir:{run / 'backbone'}", pretrained=True)
+    (name,) = (name for name in before if name.endswith("cls_token"))
+    assert torch.equal(backbone.cls_token, before[name])
+    small = {"steps": 3, "global_batch": 4, "decoder_width": 8}
+    assert debug_run("mae", old / "workspace/shards/S", run, **small).resumed_from == 2
+    assert [line["step"] for line in logged(run)] == [1, 2, 3]
+    assert 0 < (weights(run)[name] - before[name]).abs().max() < 0.01  # one small step
