@@ -31,7 +31,9 @@ STEPS = (
     ("`pack` again", "pack -w . --name part --fraction 0.01"),
     ("`verify` that hundredth", "verify shards/part"),
     ("`mine`, from stored events", f"{_MINE} -w ."),
+    ("`mine` again", f"{_MINE} -w ."),
     ("`mine --dry-run`", "mine --dry-run -w ."),
+    ("`mine --dry-run` again", "mine --dry-run -w ."),
     ("`label pull --from`", "label pull -w . --from labels.csv"),
     ("`label stats`", "label stats -w ."),
     ("`label stats --from`", "label stats --from labels.csv"),
@@ -86,6 +88,7 @@ def prepare(folder: Path, videos: int, minutes: int, clips: int) -> None:
     (folder / "clips" / "videos").mkdir()
     for clip in read_clips(folder / "clips" / "candidates.parquet"):
         (folder / "clips" / "videos" / f"{clip.clip_id}.mp4").touch()
+    (folder / ".headcam" / "candidates-made-from").unlink()
     write_suggested_labels(folder, folder / "labels.csv")
     (folder / "one.txt").write_text(clip.video)
 

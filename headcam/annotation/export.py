@@ -49,18 +49,15 @@ class ExportSummary:
 
 
 def export_usable(
-    workspace: Location = "workspace",
-    rule: UsableRule = UsableRule(),
+    workspace: Location = "workspace", rule: UsableRule = UsableRule()
 ) -> ExportSummary:
     """Write the usable clips as Parquet, CSV and WebDataset, with a card, over the last export."""
     space = Workspace.existing(workspace)
     with locked(space.bookkeeping / "export.lock"):
         if not (labels := read_labels(space)):
             raise HeadcamError(f"{space.root} has no labels. Run `headcam label pull` first.")
-        ruled, known = (
-            rulings(labels),
-            {c.clip_id: c for c in read_clips(space.known_clips, tracks=False)},
-        )
+        ruled = rulings(labels)
+        known = {clip.clip_id: clip for clip in read_clips(space.known_clips, tracks=False)}
         at_hand = known.keys() & cut_clip_ids(space.clip_videos)
         usable = [ruling for ruling in ruled if ruling.is_usable(rule)]
         rows = [_row(r, known[r.clip_id]) for r in usable if r.clip_id in at_hand]

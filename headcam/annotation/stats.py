@@ -58,25 +58,15 @@ def label_stats(
     require_range("--target", target or 0, 0, 10**9)
     space = Workspace.existing(workspace) if file is None else None
     labels = read_labels(space) if space else read_label_file(file or "")
-    known = (
-        {clip.clip_id: clip for clip in read_clips(space.known_clips, tracks=False)}
-        if space
-        else {}
-    )
-    ruled = rulings(labels)
+    known = read_clips(space.known_clips, tracks=False) if space else []
+    ruled, private = rulings(labels), private_clips(labels)
     usable = sum(ruling.is_usable(rule) for ruling in ruled)
 
-    funnel, unlabelled = {"labelled": len(ruled), "usable": usable}, None
+    steps, unlabelled = {"labelled": len(ruled)}, None
     if space:
-        candidates, labelled = (
-            read_clips(space.candidates, tracks=False),
-            {ruling.clip_id for ruling in ruled},
-        )
-        # Labels outlast their candidates, and the funnel must still narrow.
-        verified = {clip.clip_id for clip in candidates if clip.verified} | labelled
-        proposed = {clip.clip_id for clip in candidates} | labelled
-        funnel = {"proposed": len(proposed), "verified": len(verified)} | funnel
-        unlabelled = len(verified - labelled - private_clips(labels))
+        ids = _funnel_ids(space, ruled)
+        steps = {step: len(each) for step, each in ids.items()}
+        unlabelled = len(ids["verified"] - ids["labelled"] - private)
     more = None
     if target is not None and (usable or not target):
         more = math.ceil(max(target - usable, 0) * len(ruled) / max(usable, 1))
@@ -95,8 +85,8 @@ def label_stats(
         **{question: table(question) for question in QUESTIONS},
         ties=ties_in(ruled),
         wrong_object=sum(ruling.wrong_object for ruling in ruled),
-        private=len(private_clips(labels)),
-        funnel=funnel,
+        private=len(private),
+        funnel=steps | {"usable": usable},
         alpha={question: alpha(question, False) for question in ANSWERS},
         alpha_ordinal={question: alpha(question, True) for question in QUESTIONS},
         kept_when_suggested=_kept(ruled, known, blind=False),
@@ -106,7 +96,28 @@ def label_stats(
     )
 
 
-def _kept(ruled: list[Ruling], known: dict[str, Clip], blind: bool) -> dict[str, Kept]:
+def funnel_of(workspace: Workspace) -> dict[str, int]:
+    """That of `label_stats` alone; empty before mining."""
+    if not (workspace.candidates.exists() or workspace.label_table.exists()):
+        return {}
+    ruled, rule = rulings(read_labels(workspace)), UsableRule()
+    steps = {step: len(each) for step, each in _funnel_ids(workspace, ruled).items()}
+    return steps | {"usable": sum(ruling.is_usable(rule) for ruling in ruled)}
+
+
+def _funnel_ids(workspace: Workspace, ruled: list[Ruling]) -> dict[str, set[str]]:
+    """Labels outlast their candidates, and the funnel must still narrow."""
+    candidates = read_clips(workspace.candidates, tracks=False)
+    labelled = {ruling.clip_id for ruling in ruled}
+    return {
+        "proposed": {clip.clip_id for clip in candidates} | labelled,
+        "verified": {clip.clip_id for clip in candidates if clip.verified} | labelled,
+        "labelled": labelled,
+    }
+
+
+def _kept(ruled: list[Ruling], clips: list[Clip], blind: bool) -> dict[str, Kept]:
+    known = {clip.clip_id: clip for clip in clips}
     same, answered = Counter[str](), Counter[str]()
     for vote in (vote for ruling in ruled for vote in ruling.votes):
         if blind and vote.suggestion == "" and vote.clip_id in known:

@@ -3,10 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
 
 from headcam.annotation.store import votes_of
 from headcam.schemas.clips import Clip
 from headcam.schemas.labels import ANSWERS, NO_DIRECTION, QUESTIONS, Label, UsableRule
+
+_answers = attrgetter(*ANSWERS)
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Tie:
 class Ruling:
     clip_id: str
     votes: list[Label]
-    leaders: dict[str, list[str]]
+    leaders: dict[str, tuple[str, ...]]
     """For each question, the answers with the most votes. Several are a tie."""
     wrong_object: bool
     private: bool
@@ -54,7 +58,7 @@ def rulings(labels: Sequence[Label]) -> list[Ruling]:
         Ruling(
             clip_id,
             votes,
-            {q: _leaders(votes, q) for q in ANSWERS},
+            _leaders(tuple(map(_answers, votes))),
             clip_id in wrong,
             clip_id in private,
         )
@@ -63,10 +67,14 @@ def rulings(labels: Sequence[Label]) -> list[Ruling]:
 
 
 def ties_in(ruled: Sequence[Ruling]) -> list[Tie]:
-    return [Tie(r.clip_id, q, a) for r in ruled for q, a in r.leaders.items() if len(a) > 1]
+    return [Tie(r.clip_id, q, list(a)) for r in ruled for q, a in r.leaders.items() if len(a) > 1]
 
 
-def _leaders(votes: list[Label], question: str) -> list[str]:
-    counts = Counter(filter(None, (getattr(vote, question) for vote in votes)))
-    most = max(counts.values(), default=0)
-    return [answer for answer in ANSWERS[question] if most and counts[answer] == most]
+@lru_cache(maxsize=1 << 16)  # most clips get the same few combinations
+def _leaders(votes: tuple[tuple[str | None, ...], ...]) -> dict[str, tuple[str, ...]]:
+    leaders = {}
+    for (question, allowed), answers in zip(ANSWERS.items(), zip(*votes, strict=True), strict=True):
+        counts = Counter(filter(None, answers))
+        most = max(counts.values(), default=0)
+        leaders[question] = tuple(answer for answer in allowed if most and counts[answer] == most)
+    return leaders

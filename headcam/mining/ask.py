@@ -4,6 +4,7 @@ It runs in the driver on either engine. It only waits for a server, and one proc
 a budget and a rate limit.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -22,7 +23,9 @@ from headcam.models.llm import Failed, Llm, Usage
 from headcam.models.llm_batch import Batches
 from headcam.models.llm_request import Request
 from headcam.pipelines.footage import Footage
+from headcam.schemas import versions
 from headcam.schemas.clips import Gap
+from headcam.storage.atomic import write_if_changed
 from headcam.storage.workspace import Workspace
 
 USUAL_LINE = Description(
@@ -80,25 +83,33 @@ class Asker:
             )
 
     def estimate(self, videos: Iterable[Footage]) -> Usage:
-        """Of the requests that have no stored reply."""
-        usage, llm = Usage(), self.llm
+        """Of the requests that have no stored reply. Each video's share is kept."""
+        llm, shares = self.llm, [[0, 0, 0]]
+        prompts = [prompt.template for prompt in self.prompts]
+        asked = (prompts, self.frames_per_request, llm.server.model, llm.settings.retry_failed)
+        for footage in videos:
+            name = footage.file_name(versions.MINING, asked, llm.store.replies_about[footage.id])
+            path = self.workspace.bookkeeping / "estimates" / f"{name}.json"
+            try:
+                shares.append(json.loads(path.read_bytes()))
+            except (FileNotFoundError, ValueError):
+                due = list(self._due(self._plan(footage)))
+                shares.append([len(due), sum(r.tokens_in for r, _ in due), sum(n for _, n in due)])
+                write_if_changed(path, json.dumps(shares[-1]).encode())
+        requests, tokens_in, tokens_out = map(sum, zip(*shares, strict=True))
+        return Usage(requests, tokens_in, tokens_out, llm.server.cost(tokens_in, tokens_out))
 
-        def count(request: Request[Any], tokens_out: int) -> None:
-            if llm.next_try(request):
-                cost = llm.server.cost(request.tokens_in, tokens_out)
-                usage.add(request.tokens_in, tokens_out, cost)
-
-        for plan in map(self._plan, videos):
-            for part, request in plan.groups:
-                count(request, describe.USUAL_TOKENS * len(plan.times[part]))
-            is_due = any(llm.next_try(request) for _, request in plan.groups)
-            for window, ready in self._windows(plan):
-                times = plan.times[window]
-                if not ready and is_due:
-                    ready = propose_request(self.prompts.propose, times, [USUAL_LINE] * len(times))
-                if ready:
-                    count(ready, propose.USUAL_TOKENS)
-        return usage
+    def _due(self, plan: _Plan) -> Iterator[tuple[Request[Any], int]]:
+        """With the usual tokens of their replies."""
+        due = [(part, request) for part, request in plan.groups if self.llm.next_try(request)]
+        for part, request in due:
+            yield request, describe.USUAL_TOKENS * len(plan.times[part])
+        for window, ready in self._windows(plan):
+            times = plan.times[window]
+            if not ready and due:
+                ready = propose_request(self.prompts.propose, times, [USUAL_LINE] * len(times))
+            if ready and self.llm.next_try(ready):
+                yield ready, propose.USUAL_TOKENS
 
     def ask(self, videos: list[Footage], runner: Runner) -> Answers:
         llm, answers = self.llm, Answers()

@@ -6,11 +6,11 @@ from functools import cache, partial
 
 from headcam.jobs.job import open_job
 from headcam.mining.ask import Asker
+from headcam.mining.candidates import update_candidates
 from headcam.mining.cutting import cut_missing
 from headcam.mining.detections import note_detector
-from headcam.mining.identity import with_ids
 from headcam.mining.prompt_files import read_prompts
-from headcam.mining.stages import load_detector_once, survey_missing, verify_missing
+from headcam.mining.stages import load_detector_once, survey_missing
 from headcam.mining.verify import Errand, Verify
 from headcam.mining.words import normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
@@ -20,7 +20,6 @@ from headcam.schemas.clips import Gap
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.mining import LlmSettings, MineSettings
 from headcam.schemas.settings import EngineName, Location
-from headcam.storage.clips import read_clips, write_clips
 from headcam.storage.csv_files import write_csv
 from headcam.storage.workspace import Workspace
 
@@ -73,7 +72,6 @@ def mine(
 
     with open_job(space, "mine", [], engine, workers, progress) as runner:
         videos = stored_footage(space, settings.child)
-        earlier, known = read_clips(space.candidates), read_clips(space.known_clips)
         try_detector = cache(partial(load_detector_once, spec, chosen or (), runner))
         errands = [Errand(footage, None) for footage in videos]
         gaps: list[Gap] = []
@@ -90,13 +88,8 @@ def mine(
                 for footage in videos
                 if (proposals := answers.proposals.get(footage.video.probe.content_id)) is not None
             ]
-        found, calls = verify_missing(verify, errands, try_detector, runner, gaps)
-
-        clips = list(with_ids((c for each in found.values() for c in each), known))
+        found, clips, calls = update_candidates(verify, errands, try_detector, runner, gaps)
         verified = [clip for clip in clips if clip.verified]
-        write_clips(space.known_clips, {c.clip_id: c for c in (*known, *verified)}.values())
-        table = [clip for clip in earlier if clip.content_id not in found] + clips
-        write_clips(space.candidates, sorted(table, key=lambda clip: (-clip.score, clip.clip_id)))
         if found:
             note_detector(space, spec, settings.confidence)
         gaps += cut_missing(verified, videos, space.clip_videos, runner)

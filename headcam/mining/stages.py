@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from headcam.jobs.progress import HOURS_OF_VIDEO
 from headcam.jobs.runner import Runner
@@ -17,7 +16,6 @@ from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.storage.clips import load_clips
 from headcam.storage.workspace import Workspace
-from headcam.video.cut import clip_rate
 
 
 def _whole_gap(footage: Footage, failure: Failure) -> Gap:
@@ -87,7 +85,8 @@ def verify_missing(
     def collect(errand: Errand) -> bool:
         clips = [] if errand.proposals == [] else load_clips(verify.path(errand))
         if clips is not None:
-            found[errand.footage.video.probe.content_id] = [_placed(c, errand) for c in clips]
+            placing = errand.placing()
+            found[placing["content_id"]] = [replace(clip, **placing) for clip in clips]
         return clips is not None
 
     missing = sorted((e for e in errands if not collect(e)), key=lambda e: -e.footage.hours)
@@ -110,15 +109,3 @@ def verify_missing(
                 calls += outcome
                 collect(errand)
     return dict(sorted(found.items())), calls
-
-
-def _placed(clip: Clip, errand: Errand) -> Clip:
-    """Stored events know nothing of their file's name, so that renaming it costs nothing."""
-    recording, probe = errand.footage.video.recording, errand.footage.video.probe
-    described: dict[str, Any] = {
-        name: getattr(recording, name) for name in ("video", "turned", "subject", "age_days")
-    }
-    proposer = "tracks" if errand.proposals is None else "llm"
-    return replace(
-        clip, **described, content_id=probe.content_id, fps=clip_rate(probe), proposer=proposer
-    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headcam.jobs.stage import UnitError
 from headcam.mining.detections import Detections
@@ -20,6 +20,7 @@ from headcam.schemas import versions
 from headcam.schemas.clips import Clip, Sighting
 from headcam.storage.clips import write_clips
 from headcam.storage.workspace import Workspace
+from headcam.video.cut import clip_rate
 
 _SECTION_S, _MARGIN_S = 60, 4
 _LOOK_AT_LEAST_EVERY_S = 3
@@ -32,6 +33,16 @@ class Errand(NamedTuple):
     footage: Footage
     proposals: Sequence[Proposal] | None
     """None for a search of the whole video."""
+
+    def placing(self) -> dict[str, Any]:
+        """A clip's fields that stored events lack, so that renaming a file costs nothing."""
+        recording, probe = self.footage.video.recording, self.footage.video.probe
+        names = ("video", "turned", "subject", "age_days")
+        return {name: getattr(recording, name) for name in names} | {
+            "content_id": probe.content_id,
+            "fps": clip_rate(probe),
+            "proposer": "tracks" if self.proposals is None else "llm",
+        }
 
 
 @dataclass(frozen=True)

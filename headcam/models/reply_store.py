@@ -7,11 +7,13 @@ most the line being written.
 import json
 import os
 import threading
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from headcam.schemas import versions
+from headcam.schemas.videos import ID_DIGITS
 from headcam.storage.atomic import atomic_file, writing
 
 
@@ -33,6 +35,8 @@ class ReplyStore:
         self._lock = threading.Lock()
         self.spent, self.last_model = 0.0, ""
         self.models: set[str] = set()
+        self.replies_about = Counter[str]()
+        """By the recording's id."""
 
     def load(self) -> None:
         """Call it once, while no other run is adding the same replies."""
@@ -48,6 +52,7 @@ class ReplyStore:
         versions.require_version(path, row["format_version"], versions.REPLIES)
         self.spent, self.last_model = self.spent + row["cost"], row["model"]
         self.models.add(row["model"])
+        self.replies_about[row["key"][:ID_DIGITS]] += 1
         self._places.setdefault(row["key"], (path, offset))
 
     def get(self, key: str) -> Reply | None:

@@ -4,20 +4,15 @@ Only kinds of file that are listed here are ever removed, so labels, model repli
 else in a workspace are safe without being named.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import pyarrow.compute as pc
 
 from headcam.jobs.job import active_jobs
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.settings import Location
 from headcam.schemas.videos import Video
-from headcam.shards.index import open_index
-from headcam.shards.keys import TIME_DIGITS, key_start
-from headcam.shards.manifest import MANIFEST
+from headcam.shards.manifest import MANIFEST, read_manifest
 from headcam.shards.staging import require_replaceable
 from headcam.storage.atomic import UNFINISHED
 from headcam.storage.catalog import read_catalog
@@ -41,9 +36,8 @@ class CleanPlan:
     """What was spared because it could not be made again."""
 
     def add(self, what: str, paths: list[Path]) -> None:
-        files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
         if paths:
-            self.removals.append(Removal(what, paths, sum(file.stat().st_size for file in files)))
+            self.removals.append(Removal(what, paths, sum(map(_size_bytes, paths))))
 
     def carry_out(self) -> None:
         _require_idle(self.workspace)
@@ -75,11 +69,12 @@ def plan_clean(workspace: Location = "workspace", shards: bool = False) -> Clean
         plan.kept.append("stored frames whose videos are gone or changed")
 
     if shards:
-        known = {key_start(video.recording.dataset, video.id) for video in videos}
+        known = {video.id for video in videos}
         for path in sorted(manifest.parent for manifest in space.shards.glob(f"[!.]*/{MANIFEST}")):
             try:
-                require_replaceable(LocalFolder(str(path)))
-                if set(_key_starts(path)) <= known:
+                require_replaceable(folder := LocalFolder(str(path)))
+                sources = {each["id"] for each in read_manifest(folder).recordings}
+                if sources and sources <= known:
                     plan.add(f"shard set {path.name}", [path])
                 else:
                     plan.kept.append(f"shard set {path.name}, whose videos are gone or changed")
@@ -99,8 +94,5 @@ def _is_at_hand(root: str, video: Video) -> bool:
     return False
 
 
-def _key_starts(shard_set: Path) -> Iterator[str]:
-    with open_index(LocalFolder(str(shard_set))) as index:
-        for batch in index.iter_batches(columns=["key"]):
-            starts = pc.binary_replace_slice(batch["key"], -TIME_DIGITS, 1 << 20, "")
-            yield from starts.unique().to_pylist()
+def _size_bytes(path: Path) -> int:
+    return sum(map(_size_bytes, path.iterdir())) if path.is_dir() else path.lstat().st_size

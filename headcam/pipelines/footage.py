@@ -16,7 +16,7 @@ from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.settings import FrameSettings, Source
 from headcam.schemas.videos import Video
 from headcam.storage.catalog import read_videos
-from headcam.storage.frame_store import DamagedUnitError, FrameStore, StoredPiece, read_jpeg
+from headcam.storage.frame_store import PLACE, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
 from headcam.storage.workspace import Workspace
 
 FPS = 5
@@ -71,7 +71,7 @@ class Footage:
 
     def reel(self, store: FrameStore) -> Reel:
         """Use it, and read its frames, within `damage_as`."""
-        parts = [store.frames_of(p.unit)[p.first_row :][: p.frames] for p in self.pieces]
+        parts = [store.frames_of(p.unit, PLACE)[p.first_row :][: p.frames] for p in self.pieces]
         units = np.repeat([piece.unit for piece in self.pieces], [len(part) for part in parts])
         step = max(round(self.fps / FPS), 1)
         rows, units = np.concatenate(parts)[::step], units[::step]
@@ -91,7 +91,7 @@ def _evenly(total: int, count: int) -> list[int]:
 
 
 def _jpg(store: FrameStore, rows: NDArray[np.void], units: NDArray[np.str_], frame: int) -> bytes:
-    offset, size, checksum = rows[frame].tolist()[1:4]
+    offset, size, checksum = rows[frame].tolist()[1:]
     file = store.open_jpegs(unit := str(units[frame]))
     try:
         return read_jpeg(file, unit, offset, size, checksum)

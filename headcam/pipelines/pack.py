@@ -5,7 +5,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -26,7 +25,14 @@ from headcam.shards.manifest import Manifest
 from headcam.shards.staging import Staging
 from headcam.shards.tar import META_FIELDS, OVERHEAD_BYTES
 from headcam.storage.folders import Folder
-from headcam.storage.frame_store import PLACE, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
+from headcam.storage.frame_store import (
+    FRAME,
+    PLACE,
+    DamagedUnitError,
+    FrameStore,
+    StoredPiece,
+    read_jpeg,
+)
 
 _ROW = np.dtype([*PLACE.descr, ("unit", "i4"), ("video", "i4")])
 _PLACE = list(PLACE.names or ())
@@ -208,16 +214,15 @@ class _Frames:
         return rows.take(order)
 
     def _read(self, store: FrameStore) -> Iterator[NDArray[np.void]]:
-        """Each part's rows. Threads hide the latency of a network file system."""
-        with ThreadPoolExecutor(8) as threads:
-            for start in range(0, len(self._parts), _PARTS_AT_ONCE):
-                parts = self._parts[start : start + _PARTS_AT_ONCE]
-                units = list({piece.unit for part in parts for piece in part.pieces})
-                tables = dict(zip(units, threads.map(store.frames_of, units), strict=True))
-                for part in parts:
-                    yield np.concatenate(
-                        [tables[p.unit][p.first_row :][: p.frames] for p in part.pieces]
-                    )
+        """Each part's rows."""
+        kind = FRAME if self._settings.get("drop") else PLACE
+        for start in range(0, len(self._parts), _PARTS_AT_ONCE):
+            parts = self._parts[start : start + _PARTS_AT_ONCE]
+            tables = store.frames_of_all({p.unit for part in parts for p in part.pieces}, kind)
+            for part in parts:
+                yield np.concatenate(
+                    [tables[p.unit][p.first_row :][: p.frames] for p in part.pieces]
+                )
 
     def plan(self, number: int, rows: NDArray[np.void]) -> ShardPlan:
         units = {n: self._units[n] for n in rows["unit"].tolist()}

@@ -71,7 +71,7 @@ def plan_purge(
         raise HeadcamError(f"{space.catalog} is missing or damaged. Run `headcam shards` first.")
     videos = [video for _, video, _ in catalog]
     listed = {video.id for video in videos}
-    finder = Finder([*videos, *(v for v in _traces(plan) if v.id not in listed)])
+    finder = Finder([*videos, *(v for v in _traces(plan, listed) if v.id not in listed)])
     before = Withdrawals(space).spans
     for exclusion in exclusions:
         found, name = finder.find(exclusion), key_of("name", exclusion.name)
@@ -95,14 +95,11 @@ def plan_purge(
     return plan
 
 
-def _traces(plan: PurgePlan) -> Iterator[Video]:
+def _traces(plan: PurgePlan, listed: set[str]) -> Iterator[Video]:
     """A video that was deleted leaves the catalog, and may still be in sets and clips."""
     for folder in plan.sets:
-        yield from videos_in(folder)
-    for clip in (
-        *read_clips(plan.workspace.known_clips, tracks=False),
-        *read_clips(plan.workspace.candidates, tracks=False),
-    ):
-        yield Video(
-            Recording(clip.video, "folder", clip.video, clip.subject), Probe("", clip.content_id)
-        )
+        yield from videos_in(folder, unless_within=listed)
+    for table in (plan.workspace.known_clips, plan.workspace.candidates):
+        clips = read_clips(table, tracks=False)
+        for name, subject, content_id in {(c.video, c.subject, c.content_id) for c in clips}:
+            yield Video(Recording(name, "folder", name, subject), Probe("", content_id))

@@ -29,9 +29,9 @@ def _ids(keys: pa.Array) -> pa.Array:
     return pc.utf8_slice_codeunits(keys, -TIME_DIGITS - 17, -TIME_DIGITS - 1)
 
 
-def videos_in(folder: Folder) -> Iterator[Video]:
+def videos_in(folder: Folder, unless_within: set[str]) -> Iterator[Video]:
     manifest, found = read_manifest(folder), set()
-    if not manifest.recordings:
+    if {each["id"] for each in manifest.recordings} <= unless_within:
         return
     with open_index(folder) as index:
         for batch in index.iter_batches(1 << 18, columns=["key", "video", "subject"]):

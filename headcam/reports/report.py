@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from headcam.annotation.stats import label_stats
+from headcam.annotation.stats import funnel_of
 from headcam.jobs.job import open_job
 from headcam.pipelines.choosing import seen_order
 from headcam.pipelines.footage import Footage, stored_footage
@@ -22,6 +20,7 @@ from headcam.storage.atomic import write_if_changed
 from headcam.storage.catalog import problems_in, read_catalog, read_videos
 from headcam.storage.disk import format_bytes
 from headcam.storage.folders import LocalFolder
+from headcam.storage.frame_store import summed_histograms
 from headcam.storage.orientations import read_decisions
 from headcam.storage.pages import render_page
 from headcam.storage.workspace import Workspace
@@ -76,7 +75,7 @@ def write_report(
             turned=sum(video.recording.turned for video in videos),
             corrected={name for name, each in read_decisions(space).items() if each.corrected},
             sets=list(_sets(space)),
-            funnel=_funnel(space),
+            funnel=funnel_of(space),
             benchmarks=list(TaskSet.all_in(space)),
             problems=problems[:_MOST_PROBLEMS],
             problem_count=len(problems),
@@ -137,9 +136,8 @@ def _formats(videos: Sequence[Video]) -> list[tuple[str, int, float]]:
 def _histograms(stored: Sequence[Footage]) -> Iterator[dict[str, Any]]:
     pieces = [piece for footage in stored for piece in footage.pieces]
     limits = {"brightness": ("dark", DARK), "sharpness": ("blurred", BLURRED)}
-    for measure, width in BIN_WIDTHS.items() if pieces else ():
-        counts = np.sum([piece.histogram(measure) for piece in pieces], 0).tolist()
-        edges = [f"{number * width:.3g}" for number in range(BINS)]
+    for measure, counts in summed_histograms(pieces).items() if pieces else ():
+        edges = [f"{number * BIN_WIDTHS[measure]:.3g}" for number in range(BINS)]
         yield {
             "measure": measure,
             "bins": dict(zip(edges, counts, strict=True)),
@@ -153,8 +151,3 @@ def _sets(space: Workspace) -> Iterator[Manifest | str]:
             yield read_manifest(LocalFolder(str(path.parent)))
         except HeadcamError as error:
             yield str(error)
-
-
-def _funnel(space: Workspace) -> dict[str, int]:
-    has_clips = space.candidates.exists() or space.label_table.exists()
-    return label_stats(space.root).funnel if has_clips else {}

@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -51,10 +52,13 @@ class StoredPiece(NamedTuple):
     size_bytes: int
     damaged_s: list[float]
     histograms: str
-    """For reports, which cannot open every unit. `histogram` reads them."""
+    """For reports, which cannot open every unit. `summed_histograms` reads them."""
 
-    def histogram(self, measure: str) -> list[int]:
-        return list(map(int, self.histograms.split(";")[[*BIN_WIDTHS].index(measure)].split()))
+
+def summed_histograms(pieces: Sequence[StoredPiece]) -> dict[str, list[int]]:
+    text = " ".join(piece.histograms for piece in pieces).replace(";", " ")
+    counts = np.fromstring(text, np.int64, sep=" ").reshape(-1, len(BIN_WIDTHS), BINS)
+    return dict(zip(BIN_WIDTHS, counts.sum(0).tolist(), strict=True))
 
 
 class DamagedUnitError(Exception):
@@ -123,21 +127,35 @@ class FrameStore:
         with atomic_file(self._table_path(name)) as file:
             file.write(table_bytes(table_from_columns(columns, schema)))
 
-    def _table(self, unit: str) -> pa.Table:
-        path, table = self._table_path(unit), None
-        with suppress(FileNotFoundError):
-            table = read_table(path.read_bytes(), _SCHEMA, path)
-        if table is None:
+    def _table_bytes(self, unit: str) -> bytes:
+        try:
+            return self._table_path(unit).read_bytes()
+        except FileNotFoundError:
+            raise DamagedUnitError(unit) from None
+
+    def _table(self, unit: str, data: bytes, columns: list[str] | None = None) -> pa.Table:
+        if (table := read_table(data, _SCHEMA, self._table_path(unit), columns)) is None:
             raise DamagedUnitError(unit)
         return table
 
-    def frames_of(self, unit: str) -> NDArray[np.void]:
-        """The unit's rows, of type `FRAME`."""
-        table = self._table(unit)
-        rows = np.empty(len(table), FRAME)
-        for name in _SCHEMA.names:
-            rows[name] = numpy_column(table[name])
+    def _rows(self, unit: str, data: bytes, kind: np.dtype[np.void]) -> NDArray[np.void]:
+        table = self._table(unit, data, names := list(kind.names or ()))
+        rows = np.empty(len(table), kind)
+        for name, column in zip(names, table.columns, strict=True):
+            rows[name] = numpy_column(column)
         return rows
+
+    def frames_of(self, unit: str, kind: np.dtype[np.void] = FRAME) -> NDArray[np.void]:
+        """The unit's rows. `PLACE` takes half as long as `FRAME`."""
+        return self._rows(unit, self._table_bytes(unit), kind)
+
+    def frames_of_all(
+        self, units: set[str], kind: np.dtype[np.void]
+    ) -> dict[str, NDArray[np.void]]:
+        # Threads hide a network file system's latency. Parsing in them would double the time.
+        with ThreadPoolExecutor(8) as threads:
+            files = dict(zip(units, threads.map(self._table_bytes, units), strict=True))
+        return {unit: self._rows(unit, data, kind) for unit, data in files.items()}
 
     def note_settings(self, settings: FrameSettings) -> None:
         """Pieces are named by their settings, so later stages need to know which to try."""
@@ -150,10 +168,11 @@ class FrameStore:
 
     def files(self) -> Iterator[tuple[str, Path]]:
         """Each unit's name with each of its files, whole or not. Tables come first."""
+        folder = self.workspace.frames
+        names = sorted(os.listdir(folder)) if folder.is_dir() else []
         for suffix in ("parquet", "jpegs"):
-            for path in sorted(self.workspace.frames.glob(f"*.{suffix}")):
-                if re.fullmatch("[0-9a-f]{32}", path.stem):
-                    yield path.stem, path
+            for name in filter(re.compile(rf"[0-9a-f]{{32}}\.{suffix}").fullmatch, names):
+                yield name[:32], folder / name
 
     def discard(self, unit: str) -> None:
         self._table_path(unit).unlink(missing_ok=True)
@@ -174,9 +193,10 @@ class FrameStore:
             table_size, pieces = known.get(unit, (None, []))
             if table_size != sizes[name]:
                 try:
-                    listed = json.loads(self._table(unit).schema.metadata[_PIECES_KEY])
+                    table = self._table(unit, self._table_bytes(unit))
                 except DamagedUnitError:
                     continue
+                listed = json.loads(table.schema.metadata[_PIECES_KEY])
                 pieces, has_news = [StoredPiece(*piece) for piece in listed], True
             if sum(piece.size_bytes for piece in pieces) == sizes.get(f"{unit}.jpegs"):
                 ledger[unit] = sizes[name], pieces

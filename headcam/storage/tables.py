@@ -47,13 +47,15 @@ def open_table(data: bytes | BinaryIO, schema: pa.Schema, name: object) -> pq.Pa
     return file
 
 
-def read_table(data: bytes, schema: pa.Schema, name: object) -> pa.Table | None:
+def read_table(
+    data: bytes, schema: pa.Schema, name: object, columns: list[str] | None = None
+) -> pa.Table | None:
     """The table, or None if the bytes are damaged or hold another one."""
     try:
-        table = open_table(data, schema, name).read(use_threads=False)
+        table = open_table(data, schema, name).read(columns, use_threads=False)
     except (pa.ArrowException, OSError):
         return None
-    return table if table.column_names == schema.names else None
+    return table if table.column_names == (columns or schema.names) else None
 
 
 def table_from_columns(columns: Mapping[str, Any], schema: pa.Schema) -> pa.Table:
@@ -71,7 +73,9 @@ def _column(values: Any, kind: pa.DataType) -> pa.Array:
 
 
 def numpy_column(numbers: pa.ChunkedArray) -> NDArray[Any]:
-    return np.from_dlpack(numbers.combine_chunks()) if len(numbers) else np.empty(0, np.int64)
+    if not len(numbers):
+        return np.empty(0, np.int64)
+    return np.from_dlpack(numbers.chunk(0) if numbers.num_chunks == 1 else numbers.combine_chunks())
 
 
 def load_table(path: Path, schema: pa.Schema) -> pa.Table | None:

@@ -139,14 +139,8 @@ class Workspace:
 
     def unfinished_files(self) -> list[Path]:
         """Being written, or left by a process that was killed."""
-        folders: tuple[Path, ...] = (
-            self.root,
-            self.frames,
-            self.bookkeeping,
-            self.bookkeeping / "jobs",
-        )
-        folders += (self.clips, self.clip_videos, *self.mining.glob("*/"))
-        folders += (self.bookkeeping / "orientation", self.bookkeeping / "sheets")
+        folders = [self.root, self.frames, self.clips, self.clip_videos, self.bookkeeping]
+        folders += [*self.mining.glob("*/"), *self.bookkeeping.glob("*/")]
         return [path for f in folders for path in f.glob(f".*{UNFINISHED}") if path.is_file()]
 
     def job_lock(self, job: str) -> Path:
