@@ -47,10 +47,8 @@ def problems(workspace):
 def test_tracks_alone(stories):
     summary = mine_toys(stories)
     assert events(stories, "S") == events(stories, "A") == EVENTS
-    assert (summary.verified, summary.llm.requests) == (
-        4,
-        0,
-    ) and 0 < summary.detector_calls < 160 / 3
+    assert (summary.verified, summary.llm.requests) == (4, 0)
+    assert 0 < summary.detector_calls < 160 / 3
     scores = [row["score"] for row in candidates(stories)]
     assert scores == sorted(scores, reverse=True)
     detections = pq.read_table(stories / "mining" / "detections")
@@ -63,6 +61,29 @@ def test_tracks_alone(stories):
     assert [job.state for job in workspace_status(stories) if job.job == "mine"] == ["finished"]
     plan_clean(stories, shards=True).carry_out()
     assert digests(stories / "clips") == before
+
+
+def test_a_repeat_run_notices_every_change(stories):
+    first, rows = mine_toys(stories), candidates(stories)
+    assert mine_toys(stories) == replace(first, detector_calls=0)
+    for gone in ("clips/candidates.parquet", "clips/videos/*", "mining/events/*"):
+        (path := min(stories.glob(gone))).unlink()
+        mine_toys(stories)
+        assert path.exists() and candidates(stories) == rows
+    assert mine_toys(stories, gone_s=10).verified == 0
+    assert mine_toys(stories).verified == 4
+
+
+def test_a_renamed_video_keeps_its_clips(story_videos, tmp_path, workspace):
+    (videos := tmp_path / "videos").mkdir()
+    video, found = shutil.copy(min(story_videos.glob("*.mp4")), videos), []
+    for name in ("S_20200215_0614_01.mp4", "S_20200315_0714_01.mp4"):
+        video = shutil.move(video, videos / name)
+        shard(videos, workspace, "saycam")
+        mine_toys(workspace)
+        assert {row["video"] for row in candidates(workspace)} == {name}
+        found.append([row["clip_id"] for row in candidates(workspace)])
+    assert found[0] == found[1]
 
 
 def test_clips_are_upright_plain_h264(mined):

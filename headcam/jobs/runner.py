@@ -21,6 +21,7 @@ from headcam.schemas.settings import EngineName, require_choice, require_range
 from headcam.storage.folders import Folder, LocalFolder
 
 ATTEMPTS = 3
+_MANY_VIDEOS = 500
 _SAVE_TALLY_EVERY_S = 1.0
 
 
@@ -105,6 +106,15 @@ class Runner:
 
             yield refresh
         self.record(tally)
+
+    def counting(self, videos: Sequence[Unit], stage: str) -> Iterator[Unit]:
+        """For the driver's own work, which takes milliseconds a video and is not kept on record."""
+        tally = Tally(stage, "videos", remaining=len(videos))
+        with show_progress(tally, self._progress and len(videos) >= _MANY_VIDEOS) as show:
+            for video in videos:
+                yield video
+                tally.settle(1, failed=False)
+                show()
 
     def _schedule(
         self, stage: Stage[Unit, Result], units: Iterator[Unit]

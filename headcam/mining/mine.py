@@ -79,7 +79,7 @@ def mine(
             asker.llm.store.load()
             readable = survey_missing(space, videos, runner, gaps)
             with damage_as(HeadcamError):
-                if asker.estimate(readable).requests:
+                if asker.estimate(runner.counting(readable, "estimate")).requests:
                     try_detector()  # before anything is paid for
                 answers = asker.ask(readable, runner)
             gaps += answers.gaps
@@ -137,7 +137,8 @@ def estimate_mining(
             open_job(space, "survey", [], engine, workers, progress) as runner,
             damage_as(HeadcamError),
         ):
-            usage = asker.estimate(survey_missing(space, videos, runner, []))
+            readable = survey_missing(space, videos, runner, [])
+            usage = asker.estimate(runner.counting(readable, "estimate"))
         cost, host = server.prices and round(usage.cost, 6), server.host
     hours = round(sum(footage.hours for footage in videos), 6)
     tokens = (usage.tokens_in, usage.tokens_out)

@@ -149,7 +149,7 @@ def pack_shards(
     if manifest := finished_set(staging, runner):
         return Packed(manifest, rebuilt=False)
 
-    rows = frames.rows(store)
+    rows = frames.rows(store, runner)
     if not len(rows):
         lost = ", ".join(f"{count:,} as {reason}" for reason, count in frames.dropped.items())
         raise HeadcamError(f"No frame is left for {target.name}; dropped were {lost}. Drop fewer.")
@@ -188,11 +188,12 @@ class _Frames:
         videos = [(text.key_start, text.json_start.decode()) for text in self._texts]
         return versions.SHARDS, self._settings, pieces, videos, self.dropped
 
-    def rows(self, store: FrameStore) -> NDArray[np.void]:
+    def rows(self, store: FrameStore, runner: Runner) -> NDArray[np.void]:
         rows = np.empty(sum(piece.frames for part in self._parts for piece in part.pieces), _ROW)
         ranks, filled = np.empty(len(rows), np.uint64), 0
         numbers = {unit: number for number, unit in enumerate(self._units)}
-        for number, (part, frames) in enumerate(zip(self._parts, self._read(store), strict=True)):
+        parts = runner.counting(self._parts, "shuffle")
+        for number, (part, frames) in enumerate(zip(parts, self._read(store), strict=True)):
             kept = kept_frames(frames, self._settings, part.cuts, self.dropped)
             units = np.repeat(
                 [numbers[p.unit] for p in part.pieces], [p.frames for p in part.pieces]
