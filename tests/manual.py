@@ -115,8 +115,8 @@ def _run(command: str, server: str) -> None:
             status = run(call)
         print(said.getvalue(), file=sys.stderr)
         assert status == 0, command
-        is_for_a_pipe = call[0] == "submit" or "--commands" in call
-        assert is_for_a_pipe or said.getvalue().splitlines()[-1].startswith("Next: "), command
+        prints_elsewhere = {"submit", "--commands", "--ranks"} & set(call)
+        assert prints_elsewhere or said.getvalue().splitlines()[-1].startswith("Next: "), command
 
 
 def main() -> None:

@@ -2,6 +2,7 @@ import csv
 import hashlib
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -226,6 +227,21 @@ def test_attention_and_patches_of_both_libraries(tmp_path):
         assert change.shape == (3, 6) and change.argmax() == 1 * 6 + 4
         attention = features.encoder.attention(marked)
         assert attention.shape == (1, 3, 6) and 0.5 < attention.sum() < 1
+
+
+def test_a_mistyped_path_and_a_missing_network_are_told_apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").mkdir()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        for name in ("runs/typo", "./typo/x", "a/b/c"):
+            with pytest.raises(HeadcamError, match="no such file or folder"):
+                Features(name, None, "cpu", False)
+        for name in ("nobody/nothing", "dino_y_vitl16", "resnet152"):
+            with pytest.raises(HeadcamError, match=f"not on this machine, and {address} cannot"):
+                Features(name, None, "cpu", False)
 
 
 @pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.long)])

@@ -128,7 +128,13 @@ def stats(
     with clear_errors(as_json):
         rule = UsableRule(stability, occlusion, visibility)
         found = headcam.label_stats(workspace, file=file, rule=rule, target=target)
-    step = "label export" if found.usable else "label serve" if found.unlabelled else "mine"
+    step = (
+        "label export"
+        if found.usable
+        else "label serve"
+        if found.unlabelled
+        else "mine --proposer tracks"
+    )
     step = f"label pull --from {short(file)}" if file else step
     report(
         as_json,

@@ -83,7 +83,7 @@ def run(arguments: list[str]) -> int:
             typer.echo(message, err=True)
         else:
             command = getattr(getattr(error, "ctx", None), "command_path", "headcam")
-            cause = " ".join(message.split()).removesuffix(".")
+            cause = " ".join(message.replace("Value error, ", "").split()).removesuffix(".")
             stop = "." * (not cause.endswith("?"))
             say_error(f"{cause}{stop} See `{command} --help`.", "--json" in arguments)
         return error.exit_code

@@ -22,7 +22,9 @@ def pack(
     workspace: WorkspaceOption = "workspace",
     name: Annotated[str | None, Option(help="The new shard set's name.")] = None,
     child: common.ChildOption = None,
-    dataset: Annotated[Dataset | None, Option(help="If the workspace has several.")] = None,
+    dataset: Annotated[
+        Dataset | None, Option(help="If the workspace has several.", case_sensitive=False)
+    ] = None,
     age_months: Annotated[
         str | None, Option(metavar="FROM:TO", help="6:12 ends before the first birthday.")
     ] = None,

@@ -35,7 +35,9 @@ def shards(
     videos: Annotated[
         str, Argument(help="A folder of recordings or classes, a URL, or one video.")
     ],
-    dataset: Annotated[Dataset, Option(help="How the files are named and described.")],
+    dataset: Annotated[
+        Dataset, Option(help="How the files are named and described.", case_sensitive=False)
+    ],
     workspace: WorkspaceOption = "workspace",
     child: ChildOption = None,
     name: Annotated[

@@ -1,6 +1,7 @@
 """Weights that the user names: a file, a folder, or a model on the Hugging Face hub."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -35,23 +36,56 @@ def from_hub(load: Callable[[Any, str, dict[str, Any]], Loaded], name: str, cure
     hub: Any = transformers
     hub.logging.set_verbosity_error()
     hub.logging.disable_progress_bar()
-    try:
-        with suppress(OSError):  # a model that is at hand needs no call to the hub
-            return load(hub, name, {"local_files_only": True, "trust_remote_code": False})
-        return load(hub, name, {"trust_remote_code": False})
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise HeadcamError(f"Cannot load {name}: {cause} {cure}") from error
+
+    def attempt(at_hand: bool) -> Loaded:
+        return load(hub, name, {"local_files_only": at_hand, "trust_remote_code": False})
+
+    return _at_hand_or_downloaded(attempt, name, name, cure)
 
 
 def hub_file(repository: str, name: str, cure: str) -> Path:
     privacy.quiet_model_libraries()
     from huggingface_hub import hf_hub_download
 
+    def load(at_hand: bool) -> Path:
+        return Path(hf_hub_download(repository, name, local_files_only=at_hand))
+
+    return _at_hand_or_downloaded(load, repository, f"{name} from {repository}", cure)
+
+
+def _at_hand_or_downloaded(
+    load: Callable[[bool], Loaded], source: str, name: str, cure: str
+) -> Loaded:
+    from huggingface_hub.errors import HTTPError
+
     try:
-        with suppress(OSError):
-            return Path(hf_hub_download(repository, name, local_files_only=True))
-        return Path(hf_hub_download(repository, name))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise HeadcamError(f"Cannot get {name} from {repository}: {cause} {cure}") from error
+        if os.path.exists(source):
+            return load(True)
+        with suppress(OSError, ValueError):  # a model that is at hand needs no call to the hub
+            return load(True)
+        if _is_path(source):
+            raise FileNotFoundError("there is no such file or folder")  # nor is the hub told of it
+        _require_hub(name)
+        return load(False)
+    except (OSError, ValueError, HTTPError) as error:
+        cause = str(error).strip().partition("\n")[0][:300].removesuffix(".")
+        raise HeadcamError(f"Cannot load {name}: {cause}. {cure}") from error
+
+
+def _is_path(name: str) -> bool:
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    return not is_hub_name or os.path.isdir(os.path.dirname(name))
+
+
+def _require_hub(name: str) -> None:
+    """Without a network, the libraries would try for minutes, and then blame the name."""
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.errors import HTTPError
+
+    try:
+        get_session().head(constants.ENDPOINT, timeout=20, follow_redirects=False)
+    except (OSError, HTTPError) as error:
+        raise HeadcamError(
+            f"{name} is not on this machine, and {constants.ENDPOINT} cannot be reached. Check the "
+            "name, or run the command once with a network; the download is kept."
+        ) from error

@@ -21,6 +21,8 @@ from headcam.storage.withdrawals import WHOLE, Withdrawals, key_of
 from headcam.storage.workspace import Workspace
 from headcam.task_sets.task_set import TaskSet
 
+_OPTIONS = {"excluded": "exclude", "benchmark": "without-benchmark"}
+
 
 @dataclass
 class Choice:
@@ -35,7 +37,8 @@ class Choice:
         kept = [part for part in self.parts if test(part)]
         self.dropped[reason] += _frames(self.parts) - _frames(kept)
         if not kept:
-            raise HeadcamError(f"No recording is left after the step {reason!r}. Loosen that.")
+            option = _OPTIONS.get(reason, reason.replace("_", "-"))
+            raise HeadcamError(f"--{option} leaves no recording. Loosen it, or drop it.")
         self.parts = kept
 
 
@@ -112,7 +115,7 @@ def _stored(workspace: Workspace, view: View) -> tuple[FrameSettings, Choice]:
     for reason, test in _selectors(view).items():
         choice.keep(reason, lambda part, test=test: test(part.video))  # type: ignore[misc]
     if len(datasets := sorted({part.video.recording.dataset for part in choice.parts})) > 1:
-        raise UsageError(f"The workspace holds {' and '.join(datasets)}. Choose with --dataset.")
+        raise UsageError(f"The workspace holds {', '.join(datasets)}. Choose one with --dataset.")
     everywhere = {f.id for each in forms.values() for f in each if wanted(f)}
     if others := len(everywhere) - len(choice.parts):
         choice.notes.append(f"{others:,} video(s) are not stored at {_described(settings)}.")

@@ -1,5 +1,6 @@
 """One optimiser step of any method, on any number of ranks."""
 
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -44,6 +45,8 @@ class Learner:
         self.optimiser = torch.optim.AdamW(
             groups, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
         )
+        # The option that replaces it is missing from older versions of torch.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         self._parallel = (
             DistributedDataParallel(self.model, broadcast_buffers=False)
             if place.ranks > 1 and not self._is_spread
