@@ -42,7 +42,8 @@ $(BIN)/python:
 $(call installed,%): pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing headcam ($*) into .venv' >&2
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
-		--no-compile -e '.$(if $(filter core,$*),,[$*])' >&2
+		--no-compile -e '.$(if $(filter core,$*),,[$*])' >&2 || \
+		{ echo 'Error: pip could not install the packages. Check the network, then run make again.' >&2; exit 1; }
 	@# ultralytics asks for an OpenCV that needs libGL, which servers lack.
 	@if $(BIN)/python -m pip show --quiet opencv-python 2>/dev/null; then \
 		$(BIN)/python -m pip uninstall --quiet --yes opencv-python && \

@@ -216,7 +216,7 @@ def test_the_command(space):
     for arguments, status, words in (
         ("", 2, "--name"),
         ("--name x --fps 10", 2, "stored at 5 fps"),
-        ("--name x --age-months 40:", 1, "after the step 'age_months'"),
+        ("--name x --age-months 40:", 1, "--age-months leaves no recording"),
         ("--name x --age-months six", 2, "Write it as 6:12"),
         ("--name x --drop dark --dark-below 255", 1, "No frame is left"),
         ("--name x --drop ugly", 2, "Choose from: dark"),
