@@ -53,10 +53,9 @@ class Studio:
                 if isinstance(said, dict)
                 else said
             )
+            cause = "an error page." if "<html" in str(said) else str(said)[:200]
             cure = "Check the token" if status in (401, 403) else "Check --url and the server's log"
-            raise HeadcamError(
-                f"{self.url} answered {status}: {str(said)[:200]} {cure}."
-            ) from error
+            raise HeadcamError(f"{self.url} answered {status}: {cause} {cure}.") from error
         except (httpx.HTTPError, json.JSONDecodeError) as error:
             raise HeadcamError(
                 f"No Label Studio answers at {self.url} ({error}). "
