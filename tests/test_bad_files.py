@@ -23,6 +23,17 @@ def read_with_verdict(path):
     return frames, bool(video.probe.defect or any(span.damaged_s for span in spans))
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_tags_in_another_encoding_do_no_harm(tmp_path, name):
+    def tag(container, stream):
+        container.metadata["title"] = stream.metadata["title"] = "Zimmer_oben"
+
+    path = write_video(tmp_path / name, prepare=tag)
+    path.write_bytes(path.read_bytes().replace(b"Zimmer_oben", b"K\xfcche_\xffben\xe4"))
+    frames, is_reported = read_with_verdict(path)
+    assert b"K\xfcche" in path.read_bytes() and len(frames) == 10 and not is_reported
+
+
 def test_every_kind_of_bad_file_in_one_run(tmp_path, workspace):
     videos = tmp_path / "videos"
     good = write_video(videos / "good.mp4")

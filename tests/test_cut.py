@@ -29,7 +29,7 @@ def test_rotation_colour_shape_and_time(real_data, name):
         cut_clip(source, video, time_s, time_s + 0.2, out := io.BytesIO())
     with av.open(io.BytesIO(out.getvalue())) as clip:
         (stream,) = clip.streams
-        assert stream.average_rate == clip_rate(video.probe) and stream.pix_fmt == "yuv420p"
+        assert stream.average_rate == clip_rate(video.probe) and stream.cctx.pix_fmt == "yuv420p"
         assert set(clip.metadata) <= {"major_brand", "minor_version", "compatible_brands"}
         frame = next(clip.decode(stream))
     shown, expected = frame.to_image(interpolation=EXACT), Image.open(io.BytesIO(jpg))

@@ -91,7 +91,7 @@ def test_clips_are_upright_plain_h264(mined):
         path = mined / "clips" / "videos" / f"{clip.clip_id}.mp4"
         with av.open(path) as container:
             (stream,) = container.streams
-            assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == (
+            assert (stream.cctx.name, stream.cctx.pix_fmt, stream.average_rate) == (
                 "h264",
                 "yuv420p",
                 10,

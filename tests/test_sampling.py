@@ -213,7 +213,7 @@ def test_the_main_track_is_taken_wherever_it_stands(tmp_path, name):
         add_silence(container, audio)
         for number in range(30):
             for stream, shown in ((small, 500 + number), (large, number)):
-                picture = numbered_picture(shown, (stream.width, stream.height))
+                picture = numbered_picture(shown, (stream.cctx.width, stream.cctx.height))
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         container.mux(small.encode() + large.encode())
     assert [number_in(frame.jpg) for frame in frames_of(tmp_path / name)] == [0, 6, 12, 18, 24]

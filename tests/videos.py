@@ -62,9 +62,10 @@ def write_video(
     tick = 1 / Fraction(fps) if in_frames else TICK
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec[0], Fraction(fps), dict(codec[1]))
-        stream.width, stream.height, stream.pix_fmt = *size, pix_fmt
-        stream.codec_context.time_base = stream.time_base = tick
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = *size, pix_fmt
+        encoder.time_base = stream.time_base = tick
+        encoder.thread_count = 1
         if prepare:
             prepare(container, stream)
         for number, time in enumerate(times):

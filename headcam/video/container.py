@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import TYPE_CHECKING, BinaryIO
 
 import av
@@ -49,6 +50,8 @@ class Reader:
         self, container: InputContainer, stream: VideoStream, log: list[tuple[int, str, str]]
     ) -> None:
         self.container, self.stream, self._log = container, stream, log
+        unit = stream.time_base
+        self.tick_s = Fraction(unit.num, unit.den) if unit else Fraction(1)
         self._format = container.format.name
         if self._format == "mpegts":
             av.logging.set_level(av.logging.DEBUG)  # the only level at which it mentions breaks
@@ -107,7 +110,7 @@ class Reader:
     def packets_from_keyframe(self, latest: int) -> Iterator[Packet]:
         """The packets from a keyframe shown at or before `latest`."""
         back = 0
-        one_second = int(1 / (self.stream.time_base or 1)) or 1
+        one_second = int(1 / self.tick_s) or 1
         earliest = min(self.stream.start_time or 0, 0, latest) - 64 * one_second
         while True:
             # Some containers seek by decode time, others only roughly: step back until it holds.
@@ -151,9 +154,7 @@ def open_video(file: BinaryIO, stream_index: int | None = None) -> Iterator[Read
     file.seek(0)
     with av.logging.Capture() as log:
         try:
-            container = av.open(
-                file, "r", container_options=dict(_OPTIONS), metadata_errors="replace"
-            )
+            container = av.open(file, "r", container_options=dict(_OPTIONS))
         except MemoryError:
             raise
         except av.FFmpegError as error:

@@ -38,13 +38,13 @@ def cut_clip(source: BinaryIO, video: Video, start_s: float, end_s: float, out: 
         times = [start_s + n / rate for n in range(round((end_s - start_s) * rate) + 1)]
         for number, picture in enumerate(_pictures(source, video, times)):
             if not number:
-                stream.width, stream.height = (
+                codec.width, codec.height = (
                     max(x // 2 * 2, 2) for x in (picture.width, picture.height)
                 )
             is_yuv = picture.format.name != "rgb24"  # and then in JPEG's colours
             converted = picture.reformat(
-                stream.width,
-                stream.height,
+                codec.width,
+                codec.height,
                 "yuv420p",
                 src_colorspace=Colorspace.ITU601 if is_yuv else None,
                 dst_colorspace=Colorspace.ITU709,

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class FullDecoder:
 
     def frames(self, packets: Iterable[Packet]) -> Iterator[Shown]:
         """Frames in display order, with strictly rising timestamps."""
-        tick_s = self._reader.stream.time_base or Fraction(1)
+        tick_s = self._reader.tick_s
         step = frame_ticks(self._reader)
         max_step = 2 * step
         max_back, max_gap = _MAX_STEP_BACK_S / tick_s, float(_MAX_GAP_S / tick_s)
@@ -95,4 +94,4 @@ def frame_ticks(reader: Reader) -> int:
     """The length of a frame by the declared rate; only for where timestamps do not tell."""
     declared = (reader.decoder.framerate, reader.stream.guessed_rate, reader.stream.average_rate)
     rate = next((rate for rate in declared if rate and rate <= _MAX_RATE), 25)
-    return max(1, round(1 / (rate * (reader.stream.time_base or Fraction(1)))))
+    return max(1, round(1 / (rate * reader.tick_s)))

@@ -1,7 +1,6 @@
 """From a decoded frame to a JPEG that looks as a player shows the frame."""
 
 from contextlib import suppress
-from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -107,7 +106,7 @@ class Renderer:
         return tuple(filters)
 
 
-def plausible_aspect(aspect: Fraction | None) -> float:
+def plausible_aspect(aspect: av.AVRational) -> float:
     return float(aspect) if aspect and 1 / 8 <= aspect <= 8 else 1.0
 
 

@@ -4,7 +4,6 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from fractions import Fraction
 from typing import BinaryIO
 
 import av
@@ -82,7 +81,7 @@ def _probe_stream(reader: Reader, probe: Probe, file: BinaryIO) -> Probe:
     if clock == "exact" and not _has_exact_times(log):
         clock = "broken"
 
-    tick_s = stream.time_base or Fraction(1)
+    tick_s = reader.tick_s
     shown = np.flatnonzero((log.pts >= origin) & ~log.is_discard)
     if clock == "exact" and len(shown):
         shown = shown[np.argsort(log.pts[shown])]
@@ -149,5 +148,5 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     if matrix is None:
         return False, False, False
     # The matrix sends (x, y) to (a x + c y, b x + d y).
-    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)

@@ -26,7 +26,7 @@ def render_recording(path: Path, seconds: int, seed: int, upside_down: bool) -> 
     temporary = path.with_name(f".{path.name}{UNFINISHED}")
     with av.open(str(temporary), "w", format="mp4") as container:
         stream = container.add_stream("libx264", _FPS, {"preset": "veryfast", "g": "60"})
-        stream.width, stream.height = _WIDTH, _HEIGHT
+        stream.codec_context.width, stream.codec_context.height = _WIDTH, _HEIGHT
         for number in range(seconds * _FPS):
             time_s, scene = number / _FPS, room.copy()
             ball_x = round(
