@@ -1,4 +1,4 @@
-"""Probes and label propagation beside the usual ways. It needs `clothing` and `davis2016` too."""
+"""Probes and label propagation beside the usual ways. It needs the other test data too."""
 
 import shutil
 import sys
@@ -86,15 +86,19 @@ def large_probe() -> None:
 
 
 def scores(data: Path, workspace: Path) -> None:
-    rows = []
+    rows, sequences = [], ("davis2016", "davis2017")
+    tasks = [
+        (probe, "clothing"),
+        (knn, "clothing"),
+        *((davis, x) for x in sequences),
+        (coco, "coco"),
+    ]
     for model in (MODEL, "random:vits16"):
-        tasks = ((probe, "clothing"), (knn, "clothing"), (davis, "davis2016"), (coco, "coco"))
         results = (task(model, data / name, workspace, progress=False) for task, name in tasks)
         rows.append([model, *(f"{next(iter(r.scores.values())):.1%}" for r in results)])
-    rows.append(
-        ["copying the first mask", "", "", f"{copied_first_mask(data / 'davis2016'):.1%}", ""]
-    )
-    print_table("Scores", ["Model", "Probe", "k-NN", "J&F", "mIoU"], rows)
+    copied = (f"{copied_first_mask(data / name):.1%}" for name in sequences)
+    rows.append(["copying the first mask", "", "", *copied, ""])
+    print_table("Scores", ["Model", "Probe", "k-NN", "J&F 2016", "J&F 2017", "mIoU"], rows)
 
 
 def run(footage: Path, cache: Path) -> None:

@@ -208,7 +208,7 @@ def test_the_main_track_is_taken_wherever_it_stands(tmp_path, name):
     with av.open(str(tmp_path / name), "w") as container:
         audio = container.add_stream("aac", 8000)
         small, large = (container.add_stream("libx264", 30) for _ in range(2))
-        small.width, small.height, large.width, large.height = 56, 32, 112, 64
+        small.cctx.width, small.cctx.height, large.cctx.width, large.cctx.height = 56, 32, 112, 64
         small.disposition = large.disposition = av.stream.Disposition.default
         add_silence(container, audio)
         for number in range(30):
