@@ -12,15 +12,22 @@ spent_s, load = 0.0, headcam.__getattr__
 
 
 def timed(name: str):
+    return _counted(found) if inspect.isfunction(found := load(name)) else found
+
+
+def _counted(function):
     def call(*arguments, **options):
         global spent_s
         started = time.perf_counter()
         try:
-            return found(*arguments, **options)
+            result = function(*arguments, **options)
         finally:
             spent_s += time.perf_counter() - started
+        if hasattr(result, "carry_out"):  # a plan
+            result.carry_out = _counted(result.carry_out)
+        return result
 
-    return call if inspect.isfunction(found := load(name)) else found
+    return call
 
 
 if __name__ == "__main__":

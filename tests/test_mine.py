@@ -25,7 +25,8 @@ from headcam.models import llm_batch
 from headcam.storage.clips import read_clips
 from tests.helpers import HEADCAM, cli, cli_json, digests, shard, wait_for
 from tests.llm_server import completion, error
-from tests.toy_world import boxes_in, mine_toys
+from tests.toy_boxes import build, items_of
+from tests.toy_world import boxes_in, label_all, mine_toys, write_story
 
 EVENTS = [("ball", "exit", "right", 4), ("ball", "exit", "top", 12)]
 
@@ -72,6 +73,21 @@ def test_a_repeat_run_notices_every_change(stories):
         assert path.exists() and candidates(stories) == rows
     assert mine_toys(stories, gone_s=10).verified == 0
     assert mine_toys(stories).verified == 4
+
+
+def test_comparison_sets_are_mined_and_asked_about_only_if_named(stories, tmp_path):
+    write_story(tmp_path / "ego4d" / "adult.mp4", seed=5)
+    shard(tmp_path / "ego4d", stories, "ego4d")
+    assert mine_toys(stories).videos == estimate_mining(stories, progress=False).videos == 2
+    assert mine_toys(stories, dataset="ego4d").videos == 1
+    adult = {row["clip_id"] for row in candidates(stories) if row["video"] == "adult.mp4"}
+    label_all(stories)
+    for dataset in (None, "ego4d"):
+        build(stories, tasks=["delayed-response"], balance=False, dataset=dataset)
+        asked = {x["questions"][0]["clip_id"] for x in items_of(stories, "delayed_response_8")}
+        assert asked and asked & adult == (adult if dataset else set())
+    with pytest.raises(HeadcamError, match="no frames of kinetics"):
+        mine_toys(stories, dataset="kinetics")
 
 
 def test_a_renamed_video_keeps_its_clips(story_videos, tmp_path, workspace):

@@ -48,6 +48,15 @@ def traces(workspace, needles):
     return found
 
 
+def test_a_vqgan_keeps_its_weights_and_numbers_but_shows_no_frame(stories, generative):
+    run = shutil.copytree(generative / "vqgan", stories / "runs" / "vqgan")
+    png = [b"\x89PNG"]
+    assert len(traces(run, png)) >= 2
+    purge(stories, "video\nA")
+    assert not traces(run, png)
+    assert (run / "checkpoint.pt").exists() and (run / "metrics.jsonl").exists()
+
+
 def test_a_child_leaves_no_trace_and_never_comes_back(stories, story_videos, server, tmp_path):
     mine_toys(stories, LlmSettings(server.url))
     clips = label_all(stories)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from headcam.schemas.errors import HeadcamError, UsageError
-from headcam.schemas.settings import Device, EngineName
+from headcam.schemas.settings import Dataset, Device, EngineName
 from headcam.storage.disk import format_bytes
 
 if TYPE_CHECKING:
@@ -35,6 +35,9 @@ WorkersOption = Annotated[
 DeviceOption = Annotated[Device, typer.Option(help="Where models run. auto takes a GPU if it can.")]
 SeedOption = Annotated[int, typer.Option(help="For every random choice.")]
 ChildOption = Annotated[str | None, typer.Option(help="SAYCam: S, A, Y or SAY.")]
+DatasetOption = Annotated[
+    Dataset | None, typer.Option(help="If the workspace has several.", case_sensitive=False)
+]
 ObjectsOption = Annotated[
     str | None, typer.Option(metavar="WORD,WORD", help="Only these objects.", show_default=False)
 ]

@@ -1,6 +1,5 @@
 """The `headcam` command. Heavy libraries load only in the command that needs them."""
 
-import gc
 import signal
 import sys
 from typing import Annotated
@@ -92,6 +91,5 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # Schedulers stop a job with SIGTERM. As with Ctrl-C, workers and locks are then let go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(50_000)  # at the default of 700, it takes a third of the time on large tables
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

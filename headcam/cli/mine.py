@@ -36,6 +36,7 @@ def mine(
     ] = MineSettings.proposer,
     objects: ObjectsOption = None,
     child: ChildOption = None,
+    dataset: common.DatasetOption = None,
     detector: Annotated[
         str, Option(help="YOLOE weights or a transformers detector, by name or path.")
     ] = MineSettings.detector,
@@ -66,7 +67,8 @@ def mine(
     """Find clips in which an object goes out of view. Only what is missing is done."""
     with clear_errors(as_json):
         detecting = (detector, detector_size, confidence, device, gone)
-        settings = MineSettings(proposer, objects, child, *detecting, frames_per_request, prompts)
+        asking = (frames_per_request, prompts)
+        settings = MineSettings(proposer, objects, child, *detecting, *asking, dataset)
         llm = LlmSettings(
             base_url, model, allow_remote, concurrency, batch, budget, prices, timeout, retry_failed
         )

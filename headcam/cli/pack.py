@@ -9,7 +9,7 @@ from typer import Option
 import headcam
 from headcam.cli import common
 from headcam.cli.common import JsonOption, WorkspaceOption, clear_errors
-from headcam.schemas.settings import Dataset, Recipe
+from headcam.schemas.settings import Recipe
 from headcam.schemas.views import Order, Portion, View, parse_ages
 
 if TYPE_CHECKING:
@@ -22,9 +22,7 @@ def pack(
     workspace: WorkspaceOption = "workspace",
     name: Annotated[str | None, Option(help="The new shard set's name.")] = None,
     child: common.ChildOption = None,
-    dataset: Annotated[
-        Dataset | None, Option(help="If the workspace has several.", case_sensitive=False)
-    ] = None,
+    dataset: common.DatasetOption = None,
     age_months: Annotated[
         str | None, Option(metavar="FROM:TO", help="6:12 ends before the first birthday.")
     ] = None,

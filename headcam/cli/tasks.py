@@ -42,6 +42,7 @@ def build(
     ] = None,
     seed: common.SeedOption = TaskSettings.seed,
     child: common.ChildOption = None,
+    dataset: common.DatasetOption = None,
     balance: Annotated[bool, Option(help="Leave clips out until directions are even.")] = True,
     name_objects: Annotated[
         bool, Option("--name-objects", help="Name a clip's object, and draw no box.")
@@ -75,6 +76,7 @@ def build(
             items=items,
             splits=shares,
             child=child,
+            dataset=dataset,
             rule=UsableRule(stability, occlusion, visibility),
             balance=balance,
             name_objects=name_objects,

@@ -15,7 +15,7 @@ from headcam.mining.verify import Errand, Verify
 from headcam.mining.words import normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
 from headcam.models.llm import Llm, Usage
-from headcam.pipelines.footage import damage_as, stored_footage
+from headcam.pipelines.footage import damage_as, footage_to_study
 from headcam.schemas.clips import Gap
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.mining import LlmSettings, MineSettings
@@ -71,7 +71,7 @@ def mine(
     verify = Verify(space, spec, chosen or toddler_nouns(), settings.confidence, settings.gone_s)
 
     with open_job(space, "mine", [], engine, workers, progress) as runner:
-        videos = stored_footage(space, settings.child)
+        videos = footage_to_study(space, settings.child, settings.dataset, runner.say)
         try_detector = cache(partial(load_detector_once, spec, chosen or (), runner))
         errands = [Errand(footage, None) for footage in videos]
         gaps: list[Gap] = []
@@ -126,20 +126,18 @@ def estimate_mining(
 ) -> MiningEstimate:
     """What `mine` would still have to ask of the LLM. No frame or caption is sent."""
     space, usage, cost, host = Workspace.existing(workspace), Usage(), None, None
-    videos = stored_footage(space, settings.child)
-    if settings.proposer == "llm":
-        asker = _asker(space, settings, llm)
-        server = asker.llm.server
-        asker.llm.store.load()
-        if not llm.model and not server.is_openai:  # it need not be running yet
-            server.model = asker.llm.store.last_model
-        with (
-            open_job(space, "survey", [], engine, workers, progress) as runner,
-            damage_as(HeadcamError),
-        ):
+    with open_job(space, "survey", [], engine, workers, progress) as runner:
+        videos = footage_to_study(space, settings.child, settings.dataset, runner.say)
+        if settings.proposer == "llm":
+            asker = _asker(space, settings, llm)
+            server = asker.llm.server
+            asker.llm.store.load()
+            if not llm.model and not server.is_openai:  # it need not be running yet
+                server.model = asker.llm.store.last_model
             readable = survey_missing(space, videos, runner, [])
-            usage = asker.estimate(runner.counting(readable, "estimate"))
-        cost, host = server.prices and round(usage.cost, 6), server.host
+            with damage_as(HeadcamError):
+                usage = asker.estimate(runner.counting(readable, "estimate"))
+            cost, host = server.prices and round(usage.cost, 6), server.host
     hours = round(sum(footage.hours for footage in videos), 6)
     tokens = (usage.tokens_in, usage.tokens_out)
     return MiningEstimate(len(videos), hours, usage.requests, *tokens, cost if host else 0.0, host)

@@ -11,9 +11,9 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from headcam.pipelines.extract import plan_pieces
-from headcam.schemas.errors import HeadcamError
+from headcam.schemas.errors import HeadcamError, UsageError
 from headcam.schemas.fingerprint import fingerprint
-from headcam.schemas.settings import FrameSettings, Source
+from headcam.schemas.settings import Dataset, FrameSettings, Source
 from headcam.schemas.videos import Video
 from headcam.storage.catalog import read_videos
 from headcam.storage.frame_store import PLACE, DamagedUnitError, FrameStore, StoredPiece, read_jpeg
@@ -22,6 +22,7 @@ from headcam.storage.workspace import Workspace
 FPS = 5
 _LEAST_FPS = 3
 _UNITS_FOR_A_SPREAD = 6
+_FOR_COMPARISON = {"kinetics", "ego4d"}
 
 
 class Reel:
@@ -31,10 +32,8 @@ class Reel:
         self, times: NDArray[np.float64], checksums: list[int], jpg: Callable[[int], bytes]
     ) -> None:
         self.times, self.checksums, self.jpg = times, checksums, jpg
-        self.image = lru_cache(maxsize=64)(self._decode)
-
-    def _decode(self, frame: int) -> NDArray[np.uint8]:
-        return np.asarray(simplejpeg.decode_jpeg(self.jpg(frame)))
+        # No bound method: that cycle would keep every video's rows until a full collection.
+        self.image = lru_cache(maxsize=64)(partial(_decoded, jpg))
 
     def at(self, time_s: float) -> int:
         """The first frame from that time on, or else the last."""
@@ -83,6 +82,10 @@ class Footage:
         pieces = [pieces[n] for n in _evenly(len(pieces), _UNITS_FOR_A_SPREAD)]
         reel = replace(self, pieces=tuple(pieces), fps=FPS).reel(store)
         return [reel.jpg(frame) for frame in _evenly(len(reel.times), count)]
+
+
+def _decoded(jpg: Callable[[int], bytes], frame: int) -> NDArray[np.uint8]:
+    return np.asarray(simplejpeg.decode_jpeg(jpg(frame)))
 
 
 def _evenly(total: int, count: int) -> list[int]:
@@ -154,6 +157,23 @@ def stored_footage(
             f"at {least_fps} fps or more. Run `headcam shards` on the videos first, at 5 fps."
         )
     return list(found.values())
+
+
+def footage_to_study(
+    workspace: Workspace, child: str | None, dataset: Dataset | None, say: Callable[[str], None]
+) -> list[Footage]:
+    """For mining and benchmarks. Comparison sets count if they are named, or all that there is."""
+    stored = stored_footage(workspace, child)
+    present = {footage.video.recording.dataset for footage in stored}
+    if dataset and dataset not in present:
+        raise UsageError(
+            f"{workspace.root} has no frames of {dataset}. "
+            f"Give --dataset {' or '.join(sorted(present))}, or run `headcam shards` first."
+        )
+    wanted = {dataset} if dataset else (present - _FOR_COMPARISON or present)
+    if not dataset and (others := sorted(present - wanted)):
+        say(f"Left out as not a child's view: {', '.join(others)}. --dataset {others[0]} takes it.")
+    return [footage for footage in stored if footage.video.recording.dataset in wanted]
 
 
 def _preference(settings: FrameSettings) -> tuple[object, ...]:

@@ -59,6 +59,10 @@ def purge_derived(space: Workspace, named: Barred, withdrawals: Withdrawals) -> 
     )
     for path in (space.report, space.orientation_page, *unfinished, *space.unfinished_files()):
         LocalFolder(str(path)).remove()
+    # Nothing says whose frames a VQGAN's log shows. Its numbers stay in metrics.jsonl.
+    for picture in space.root.glob("runs/*/reconstructions.png"):
+        LocalFolder(str(picture.with_name("tensorboard"))).remove()
+        picture.unlink()
     items = withdraw(space, {key: sorted(spans) for key, spans in withdrawals.spans.items()})
     for tasks in TaskSet.all_in(space):
         _drop_answers(space, tasks)

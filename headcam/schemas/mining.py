@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from headcam.schemas.errors import UsageError
-from headcam.schemas.settings import Device, Location, require_choice, require_range
+from headcam.schemas.settings import Dataset, Device, Location, require_choice, require_range
 
 Proposer = Literal["llm", "tracks"]
 
@@ -56,6 +56,8 @@ class MineSettings:
     frames_per_request: int = 12
     prompts: Location | None = None
     """A folder with a `describe.txt` or a `propose.txt` that replaces the built-in one."""
+    dataset: Dataset | None = None
+    """By default all but Kinetics and Ego4D, unless there is nothing else."""
 
     def __post_init__(self) -> None:
         require_choice("proposer", self.proposer, get_args(Proposer))

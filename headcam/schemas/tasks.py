@@ -8,7 +8,7 @@ from typing import Literal
 
 from headcam.schemas.errors import UsageError
 from headcam.schemas.labels import UsableRule
-from headcam.schemas.settings import Location, require_choice, require_range, require_seed
+from headcam.schemas.settings import Dataset, Location, require_choice, require_range, require_seed
 
 TASKS = {
     "delayed_response": ("delayed_response_4", "delayed_response_8", "delayed_response_binary"),
@@ -75,6 +75,8 @@ class TaskSettings:
     """The folder of their pictures, if it is not in a usual place."""
     detector: str | None = None
     """By default the one that `mine` used last, with its size and confidence."""
+    dataset: Dataset | None = None
+    """As for mining."""
 
     def __post_init__(self) -> None:
         forms_named(self.tasks)

@@ -174,6 +174,6 @@ def _staging(target: Path, version: str) -> Path:
 
 def _public(settings: TaskSettings, shares: dict[str, float]) -> dict[str, Any]:
     """The others hold paths."""
-    names = ("seed", "items", "child", "balance", "name_objects", "mirror")
+    names = ("seed", "items", "child", "dataset", "balance", "name_objects", "mirror")
     public = {name: getattr(settings, name) for name in names}
     return public | {"splits": shares, "rule": asdict(settings.rule)}

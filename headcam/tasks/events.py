@@ -42,7 +42,7 @@ def usable_events(
         clip = by_id.get(ruling.clip_id)
         footage = clip and (origin := origins.get(clip.recording)) and origin.frames
         if not clip or not isinstance(footage, Footage):
-            left_out["their frames are not stored here"] += 1
+            left_out["their videos are not chosen, or their frames not stored here"] += 1
         elif clip.turned != footage.video.recording.turned:
             left_out["their video was turned after they were mined"] += 1
         elif not ruling.direction_of(clip) or not clip.track:

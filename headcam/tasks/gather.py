@@ -10,7 +10,7 @@ from headcam.jobs.runner import Runner
 from headcam.mining.detections import noted_detector
 from headcam.mining.words import is_object, normalise_words, toddler_nouns
 from headcam.models.detector import DetectorSpec
-from headcam.pipelines.footage import Footage, stored_footage
+from headcam.pipelines.footage import Footage, footage_to_study
 from headcam.schemas.labels import Label
 from headcam.schemas.tasks import TaskSettings
 from headcam.schemas.videos import Problem
@@ -44,7 +44,8 @@ class Gatherer:
 
     @cached_property
     def _videos(self) -> list[Footage]:
-        return stored_footage(self.workspace, self.settings.child)
+        settings = self.settings
+        return footage_to_study(self.workspace, settings.child, settings.dataset, self.notes.append)
 
     @cached_property
     def _origins(self) -> dict[str, Origin]:
