@@ -44,7 +44,6 @@ def measure(space: Workspace, credentials, count: int) -> list[float]:
         studio.call("POST", f"projects/{project}/import", json=tasks)
     times.append(seconds([*label, "pull", "-w", space.root, "--project", studio.title]))
     assert len(read_labels(space)) == count
-    times.append(seconds([*label, "stats", "-w", space.root]))
     if count < 10_000:  # the SDK's own pager, which only fetches
         started = time.perf_counter()
         assert len(list(studio.client.tasks.list(project=project, fields="all"))) == count
@@ -61,4 +60,4 @@ def run(footage: Path, cache: Path) -> None:
         ["3,543", *(f"{x:.1f}" for x in small)],
         ["35,430", *(f"{x:.1f} ({x / y:.1f}×)" for x, y in zip(large, small, strict=False)), ""],
     ]
-    print_table("seconds", ["Tasks", "Push", "Push again", "Pull", "Stats", "SDK's pager"], rows)
+    print_table("seconds", ["Tasks", "Push", "Push again", "Pull", "SDK's pager"], rows)

@@ -134,7 +134,7 @@ def compose(data: Path, number: int) -> Composed:
     jpgs, sights, roll = [], [], chance.uniform(0, 2.5) * np.sin(times * chance.uniform(1, 2))
     for n, time_s in enumerate(times):
         corner = np.rint(margin + camera[n]).astype(int)
-        frame = world.crop((*corner, *(corner + SIZE))).convert("RGB")
+        frame = world.crop(np.r_[corner, corner + SIZE].tolist()).convert("RGB")
         ids = Image.new("L", frame.size)
         layers = [(cutout, path[n]) for path in things] + (
             [] if cover is None else [(patch, cover[n])]

@@ -183,7 +183,7 @@ def test_boxes_have_one_right_answer(boxes_benchmark):
             is_its = np.abs(pixels - colours[letter]).max(-1) < 12
             left, top = np.median(np.argwhere(is_its)[:200], 0)[::-1]  # within its tag
             side = SIDE * image.width / SIZE[0]
-            left = np.argwhere(is_its[round(top) + 8]).min()
+            left = int(np.argwhere(is_its[round(top) + 8]).min())
             seen.append(word_in(image.crop((left, top, left + side, top + side))))
         assert [question["answer"]] == [
             k for k, w in zip("ABCD", seen, strict=False) if w == question["word"]
