@@ -60,6 +60,10 @@ def quiet_model_libraries() -> None:
         HF_HUB_DISABLE_TELEMETRY="1",
         DISABLE_SAFETENSORS_CONVERSION="1",  # else transformers asks a service to convert models
     )
+    # The hub reads its switch on import, and timm imports it. Left on, it calls its site even
+    # for a model that is at hand.
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        vars(constants)["HF_HUB_DISABLE_TELEMETRY"] = True
 
 
 def quiet_label_studio() -> dict[str, str]:

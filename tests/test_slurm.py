@@ -160,7 +160,7 @@ class Slurm:
 
     def processes(self, node):
         pids = subprocess.check_output(["ip", "netns", "pids", self.hosts[node]]).split()
-        return [p.info["name"] for p in psutil.process_iter(["name"]) if b"%d" % p.pid in pids]
+        return [p for p in psutil.process_iter(["name"]) if b"%d" % p.pid in pids]
 
 
 @pytest.fixture(scope="module")
@@ -201,9 +201,9 @@ def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause)
     arguments = heavy.arguments(workspace, "--workers", 1)
     job = slurm.submit("--partition", partition, "--sbatch", "nodelist=n1", *arguments)
     wait_for(lambda: list(workspace.glob("frames/*.parquet")))
-    actors = [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::RayHost")]
-    for actor in actors:
-        actor.suspend()  # or the job would be done before SLURM gets round to it
+    for process in slurm.processes(0):  # other tests have Rays too
+        if process.info["name"].startswith("ray::RayHost"):
+            process.suspend()  # or the job would be done before SLURM gets round to it
     if cause == "time limit":
         slurm.run("scancel", "--signal=USR2", job["job_id"])
     else:
@@ -212,7 +212,7 @@ def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause)
         job["log"]
     ).read_text()
     # Shorten SLURM's back-off. With none at all, the node still holds the job for revoked.
-    wait_for(lambda: "slurmstepd" not in slurm.processes(0), 60, 0.2)
+    wait_for(lambda: all(p.info["name"] != "slurmstepd" for p in slurm.processes(0)), 60, 0.2)
     slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now+4")
     assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
     assert slurm.field(job, "Restarts") == "1" and heavy.is_right(workspace)
