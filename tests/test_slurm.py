@@ -159,6 +159,9 @@ class Slurm:
         return self.field(job, "JobState")
 
     def processes(self, node):
+        return [process.info["name"] for process in self.running_on(node)]
+
+    def running_on(self, node):
         pids = subprocess.check_output(["ip", "netns", "pids", self.hosts[node]]).split()
         return [p for p in psutil.process_iter(["name"]) if b"%d" % p.pid in pids]
 
@@ -201,7 +204,7 @@ def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause)
     arguments = heavy.arguments(workspace, "--workers", 1)
     job = slurm.submit("--partition", partition, "--sbatch", "nodelist=n1", *arguments)
     wait_for(lambda: list(workspace.glob("frames/*.parquet")))
-    for process in slurm.processes(0):  # other tests have Rays too
+    for process in slurm.running_on(0):  # other tests have Rays too
         if process.info["name"].startswith("ray::RayHost"):
             process.suspend()  # or the job would be done before SLURM gets round to it
     if cause == "time limit":
@@ -212,7 +215,7 @@ def test_a_preempted_job_is_requeued_and_resumes(slurm, heavy, workspace, cause)
         job["log"]
     ).read_text()
     # Shorten SLURM's back-off. With none at all, the node still holds the job for revoked.
-    wait_for(lambda: all(p.info["name"] != "slurmstepd" for p in slurm.processes(0)), 60, 0.2)
+    wait_for(lambda: "slurmstepd" not in slurm.processes(0), 60, 0.2)
     slurm.run("scontrol", "update", f"JobId={job['job_id']}", "StartTime=now+4")
     assert slurm.wait(job) == "COMPLETED", Path(job["log"]).read_text()
     assert slurm.field(job, "Restarts") == "1" and heavy.is_right(workspace)
