@@ -10,10 +10,11 @@ from torch import nn
 from headcam.evaluation import ood, readouts
 from headcam.evaluation.datasets import Splits, misplaced, read_splits
 from headcam.evaluation.epochs import Scores, best_epoch, zeroed
-from headcam.evaluation.features import Features, stamps
+from headcam.evaluation.features import Features
 from headcam.schemas.errors import UsageError
 from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.settings import Device, Location, require_range, require_seed
+from headcam.storage.folders import stamps
 
 Tests = dict[str, tuple[torch.Tensor, torch.Tensor]]
 

@@ -14,13 +14,14 @@ from torch import nn
 
 from headcam.evaluation.datasets import folder_of, misplaced
 from headcam.evaluation.epochs import Scores, best_epoch, zeroed
-from headcam.evaluation.features import Arrays, Features, as_tensor, stamps
+from headcam.evaluation.features import Arrays, Features, as_tensor
 from headcam.evaluation.masks import VOID, confusion, mean_iou
 from headcam.evaluation.readouts import validated_linear
 from headcam.schemas.evaluation import Protocol, Result
 from headcam.schemas.settings import Device, Location, require_choice, require_range, require_seed
 from headcam.shards.chance import seed_of
 from headcam.sources.listing import lot
+from headcam.storage.folders import stamps
 
 VOC_IDS = (5, 2, 16, 9, 44, 6, 3, 17, 62, 21, 67, 18, 19, 4, 1, 64, 20, 63, 7, 72)
 CLASSES, _SIDE, _CROP, _MOST_PATCHES, _CHUNK = 21, 520, 480, 2_000_000, 256

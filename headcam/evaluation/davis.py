@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from headcam.evaluation.datasets import folder_of, images_below, misplaced
-from headcam.evaluation.features import Arrays, Features, as_tensor, stamps
+from headcam.evaluation.features import Arrays, Features, as_tensor
 from headcam.evaluation.masks import VOID, contour_score, region_score
 from headcam.evaluation.propagation import propagate
 from headcam.schemas.errors import HeadcamError
 from headcam.schemas.evaluation import Result
 from headcam.schemas.settings import Device, Location
-from headcam.storage.folders import read_file
+from headcam.storage.folders import read_file, stamps
 
 Labels = NDArray[np.uint8]
 

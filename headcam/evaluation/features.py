@@ -23,6 +23,7 @@ from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.settings import Device, Location, require_choice
 from headcam.shards.chance import seed_of, uniform
 from headcam.storage.atomic import write_if_changed
+from headcam.storage.folders import stamps
 from headcam.storage.workspace import Workspace
 from headcam.training.crop_boxes import DRAWS, crop_boxes
 from headcam.video.still import BadImageError, upright
@@ -53,16 +54,6 @@ def random_crop(image: Image.Image, side: int, seed: int) -> torch.Tensor:
         (side, side), Image.Resampling.BICUBIC, (left, top, left + width, top + height)
     )
     return as_tensor(crop).flip(2) if chances[DRAWS] < 0.5 else as_tensor(crop)
-
-
-def stamps(paths: Sequence[Path]) -> list[object]:
-    found: list[object] = []
-    for path in paths:
-        found.append(ascii(str(path)))
-        with suppress(OSError):
-            state = path.stat()
-            found.append((state.st_size, state.st_mtime_ns, state.st_ctime_ns))
-    return found
 
 
 class Reader:

@@ -13,7 +13,6 @@ from headcam.evaluation.coco import coco
 from headcam.evaluation.comparison import write_comparison
 from headcam.evaluation.datasets import folder_of
 from headcam.evaluation.davis import davis
-from headcam.evaluation.features import stamps
 from headcam.evaluation.fid import fid
 from headcam.jobs.job import open_job
 from headcam.jobs.local import workers_device
@@ -26,7 +25,7 @@ from headcam.schemas.evaluation import EvalDataset, Protocol, Result
 from headcam.schemas.fingerprint import fingerprint
 from headcam.schemas.settings import Device, EngineName, Location, require_choice
 from headcam.storage.atomic import write_if_changed
-from headcam.storage.folders import folder_at
+from headcam.storage.folders import folder_at, stamps
 from headcam.storage.workspace import Workspace
 
 _PROBED = [name for name in get_args(EvalDataset) if name != "konkle-vehicles"]

@@ -1,8 +1,6 @@
 """Gather each video's events into the workspace's tables of clips."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from headcam.jobs.progress import HOURS_OF_VIDEO
@@ -15,7 +13,7 @@ from headcam.schemas.clips import Clip, Gap
 from headcam.schemas.fingerprint import fingerprint
 from headcam.storage.atomic import write_if_changed
 from headcam.storage.clips import read_clips, write_clips
-from headcam.storage.folders import LocalFolder
+from headcam.storage.folders import stamps
 
 
 class Mined(NamedTuple):
@@ -55,11 +53,4 @@ def update_candidates(
 
 def _state(verify: Verify, errands: list[Errand]) -> bytes:
     paths = [verify.workspace.candidates, verify.workspace.known_clips, *map(verify.path, errands)]
-    files = [(path.name, _stamp(path)) for path in paths]
-    return fingerprint(files, [errand.placing() for errand in errands]).encode()
-
-
-def _stamp(path: Path) -> str | None:
-    with suppress(FileNotFoundError):
-        return LocalFolder(str(path.parent)).state(path.name).stamp
-    return None
+    return fingerprint(stamps(paths), [errand.placing() for errand in errands]).encode()

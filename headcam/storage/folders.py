@@ -4,7 +4,7 @@ import io
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -169,6 +169,17 @@ def folder_at(location: Location) -> Folder:
 def user_cache() -> Path:
     """For what is downloaded once and serves every workspace."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headcam").absolute()
+
+
+def stamps(paths: Sequence[Path]) -> list[object]:
+    """For a fingerprint that changes whenever one of the files does."""
+    found: list[object] = []
+    for path in paths:
+        found.append(ascii(str(path)))
+        with suppress(OSError):
+            state = path.stat()
+            found.append((state.st_size, state.st_mtime_ns, state.st_ctime_ns))
+    return found
 
 
 def read_file(location: Location, limit_bytes: int) -> bytes:
